@@ -1,0 +1,1 @@
+"""Text in, text out. The same code serves HTTP, `generate` and `bench`, without Ray."""

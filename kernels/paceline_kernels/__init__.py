@@ -1,0 +1,1 @@
+"""Paceline's operators: a torch reference, a native CPU core, and Triton kernels."""

@@ -1,0 +1,1 @@
+"""The operators on the native CPU core, whose source is in `core/`."""

@@ -1,0 +1,159 @@
+// RoPE with the cache write, and attention over paged keys under a tree mask.
+
+inline void put(float* to, float x) { *to = x; }
+inline void put(Half* to, float x) { *to = to_half(x); }
+inline void put(BFloat* to, float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  to->bits = uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// Where one head's share of a page starts, in the keys and in the values alike.
+inline size_t page_offset(const Cache& cache, int page, int kv_head) {
+  return (size_t(page) * cache.kv_heads + kv_head) * cache.head_dim * kLanes;
+}
+
+inline void rotate(float* head, int head_dim, const float* angles, Norm norm) {
+  if (norm.weight) normalise(head, head, head_dim, norm);
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; ++i) {
+    const float a = head[i], b = head[i + half], cos = angles[i], sin = angles[i + half];
+    head[i] = a * cos - b * sin;
+    head[i + half] = b * cos + a * sin;
+  }
+}
+
+template <class Element>
+void rotate_and_store_row(const RotateCall& call, int row) {
+  const Cache& cache = call.cache;
+  const int dim = cache.head_dim, slot = call.layout.slots[row];
+  const float* angles = call.angles + size_t(call.layout.positions[row]) * dim;
+  float* queries = call.qkv + size_t(row) * (call.heads + 2 * cache.kv_heads) * dim;
+  for (int head = 0; head < call.heads; ++head) rotate(queries + head * dim, dim, angles, call.q_norm);
+  for (int head = 0; head < cache.kv_heads; ++head) {
+    float* key = queries + (call.heads + head) * dim;
+    const float* value = key + cache.kv_heads * dim;
+    rotate(key, dim, angles, call.k_norm);
+    const size_t page = page_offset(cache, slot / kLanes, head);
+    Element* keys = static_cast<Element*>(cache.keys) + page + slot % kLanes;
+    Element* values = static_cast<Element*>(cache.values) + page + slot % kLanes * dim;
+    for (int i = 0; i < dim; ++i) put(keys + i * kLanes, key[i]), put(values + i, value[i]);
+  }
+}
+
+void rotate_and_store(const RotateCall& call) {
+  const int rows = call.layout.rows;
+  with_element(call.cache.format, [&](auto element) {
+    parallel_for(ceil_div(rows, kLanes), [&](int group) {
+      for (int row = group * kLanes; row < std::min(rows, (group + 1) * kLanes); ++row)
+        rotate_and_store_row<decltype(element)>(call, row);
+    });
+  });
+}
+
+// Queries of one segment that read the same KV head, numbered by row and then by head.
+struct QueryTile {
+  int segment, kv_head, first, count;
+};
+
+// Turns one row's scores for keys [begin, end) into softmax numerators, and returns their sum.
+// Hidden keys weigh exactly zero, and each key is added to the lane of its position, not its slot,
+// so a node in a tree gets the very sum that it would get as a plain row.
+inline float weigh(const AttendCall& call, int segment, int row, float* scores, int begin, int end) {
+  const Layout& layout = call.layout;
+  const int cached = layout.cached[segment], position = layout.positions[row];
+  const int shift = layout.starts[segment] - cached;  // From a new key's index to its row.
+  const int padded = ceil_div(end, kLanes) * kLanes;
+  for (int key = begin; key < std::min(cached, position - call.window + 1); ++key)
+    scores[key] = -INFINITY;
+  for (int key = cached, enter = layout.enters[row]; key < end; ++key) {
+    const bool ancestor = (layout.enters[key + shift] <= enter) & (enter < layout.exits[key + shift]);
+    const bool near = std::abs(position - layout.positions[key + shift]) < call.window;
+    scores[key] = near & (ancestor | !call.causal) ? scores[key] : -INFINITY;
+  }
+  std::fill(scores + end, scores + padded, -INFINITY);
+
+  const float peak = largest(scores + begin, padded - begin);
+  for (int key = begin; key < padded; ++key) scores[key] = exponential(scores[key] - peak);
+
+  Vec whole_pages = splat(0);
+  int key = begin;
+  for (; key + kLanes <= cached; key += kLanes) whole_pages = add(whole_pages, load(scores + key));
+  float lanes[kLanes];
+  store(lanes, whole_pages);
+  for (; key < end; ++key)
+    lanes[unsigned(key < cached ? key : layout.positions[key + shift]) % kLanes] += scores[key];
+  return lane_sum(load(lanes));
+}
+
+template <class Element>
+inline void prefetch_page(const Element* page, int head_dim) {
+  for (int i = 0; i < head_dim * kLanes; i += 64 / sizeof(Element)) __builtin_prefetch(page + i);
+}
+
+template <int Queries, class Element>
+void attend_tile(const AttendCall& call, QueryTile tile) {
+  const Cache& cache = call.cache;
+  const Layout& layout = call.layout;
+  const int dim = cache.head_dim, group = call.heads / cache.kv_heads;
+  const int start = layout.starts[tile.segment], cached = layout.cached[tile.segment];
+  const int32_t* table = layout.tables + size_t(tile.segment) * layout.table_width;
+  const auto row_of = [&](int q) { return start + (tile.first + q) / group; };
+  const auto head_of = [&](int q) { return tile.kv_head * group + (tile.first + q) % group; };
+  const auto page_of = [&](const void* side, int key) {
+    return static_cast<const Element*>(side) + page_offset(cache, table[key / kLanes], tile.kv_head);
+  };
+
+  const int last_row = call.causal ? row_of(Queries - 1) : layout.starts[tile.segment + 1] - 1;
+  const int begin = std::max(0, cached - call.window) / kLanes * kLanes;
+  const int end = cached + last_row - start + 1, stride = ceil_div(end, kLanes) * kLanes;
+  float* queries = scratch<float, AttendCall>(size_t(Queries) * (dim + stride));
+  float* scores = queries + Queries * dim;
+
+  const float scale = 1 / std::sqrt(float(dim));
+  for (int q = 0; q < Queries; ++q) {
+    const size_t head = size_t(row_of(q)) * (call.heads + 2 * cache.kv_heads) + head_of(q);
+    for (int i = 0; i < dim; ++i) queries[q * dim + i] = call.qkv[head * dim + i] * scale;
+  }
+
+  Vec sums[Queries];
+  for (int key = begin; key < end; key += kLanes) {
+    if (key + kLanes < end) prefetch_page(page_of(cache.keys, key + kLanes), dim);
+    prefetch_page(page_of(cache.values, key), dim);
+    for (Vec& sum : sums) sum = splat(0);
+    multiply_panel<Queries>(sums, queries, dim, page_of(cache.keys, key), kLanes, dim);
+    for (int q = 0; q < Queries; ++q) store(scores + q * stride + key, sums[q]);
+  }
+
+  float totals[Queries];
+  for (int q = 0; q < Queries; ++q)
+    totals[q] = weigh(call, tile.segment, row_of(q), scores + q * stride, begin, end);
+
+  for (int i = 0; i < dim; i += kLanes) {
+    for (Vec& sum : sums) sum = splat(0);
+    for (int key = begin; key < end; key += kLanes)
+      multiply_panel<Queries>(sums, scores + key, stride, page_of(cache.values, key) + i, dim,
+                              std::min(kLanes, end - key));
+    for (int q = 0; q < Queries; ++q)
+      store(call.out + (size_t(row_of(q)) * call.heads + head_of(q)) * dim + i,
+            mul(sums[q], splat(1 / totals[q])));
+  }
+}
+
+void attend(const AttendCall& call) {
+  const Layout& layout = call.layout;
+  std::vector<QueryTile> tiles;
+  for (int segment = 0; segment < layout.segments; ++segment) {
+    const int rows = layout.starts[segment + 1] - layout.starts[segment];
+    const int queries = rows * (call.heads / call.cache.kv_heads);
+    for (int kv_head = 0; kv_head < call.cache.kv_heads; ++kv_head)
+      for (int first = 0; first < queries; first += kTileRows)
+        tiles.push_back({segment, kv_head, first, std::min(kTileRows, queries - first)});
+  }
+  with_element(call.cache.format, [&](auto element) {
+    parallel_for(int(tiles.size()), [&](int item) {
+      with_rows(tiles[item].count, [&](auto queries) {
+        attend_tile<queries(), decltype(element)>(call, tiles[item]);
+      });
+    });
+  });
+}

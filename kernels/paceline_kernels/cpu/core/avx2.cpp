@@ -1,0 +1,69 @@
+// The kernels on AVX2 with FMA and F16C. portable.cpp says what each primitive means.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "core.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace paceline {
+namespace {
+
+constexpr int kTileRows = 6;  // Twelve of the sixteen registers hold sums.
+
+struct Vec { __m256 low, high; };
+struct Ints { __m256i low, high; };
+using Pairs = Ints;
+
+inline __m128i load128(const void* from) { return _mm_loadu_si128((const __m128i*)from); }
+inline __m256 widen_bfloat(const BFloat* from) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load128(from)), 16));
+}
+
+inline Vec splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+inline Vec load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
+inline Vec load(const BFloat* from) { return {widen_bfloat(from), widen_bfloat(from + 8)}; }
+inline Vec load(const Half* from) {
+  return {_mm256_cvtph_ps(load128(from)), _mm256_cvtph_ps(load128(from + 8))};
+}
+inline void store(float* to, Vec x) { _mm256_storeu_ps(to, x.low), _mm256_storeu_ps(to + 8, x.high); }
+inline Half to_half(float x) { return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)}; }
+
+inline Vec add(Vec a, Vec b) { return {_mm256_add_ps(a.low, b.low), _mm256_add_ps(a.high, b.high)}; }
+inline Vec mul(Vec a, Vec b) { return {_mm256_mul_ps(a.low, b.low), _mm256_mul_ps(a.high, b.high)}; }
+inline Vec max(Vec a, Vec b) { return {_mm256_max_ps(a.low, b.low), _mm256_max_ps(a.high, b.high)}; }
+inline Vec fma(Vec a, Vec b, Vec c) {
+  return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+inline Pairs load_pairs(const int8_t* from) {
+  return {_mm256_cvtepi8_epi16(load128(from)), _mm256_cvtepi8_epi16(load128(from + 16))};
+}
+inline Ints dot_pairs(Ints sums, Pairs weights, const int16_t* pair) {
+  int32_t both;
+  std::memcpy(&both, pair, sizeof both);
+  const __m256i x = _mm256_set1_epi32(both);
+  sums.low = _mm256_add_epi32(sums.low, _mm256_madd_epi16(weights.low, x));
+  sums.high = _mm256_add_epi32(sums.high, _mm256_madd_epi16(weights.high, x));
+  // Left alone, the compiler regroups an unrolled loop's additions and runs out of registers.
+  asm("" : "+x"(sums.low), "+x"(sums.high));
+  return sums;
+}
+inline Vec to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.low), _mm256_cvtepi32_ps(x.high)}; }
+
+#include "kernels.h"
+
+}  // namespace
+
+const Kernels kAvx2 = kKernels;
+
+}  // namespace paceline
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

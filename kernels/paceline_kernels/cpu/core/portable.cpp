@@ -1,0 +1,69 @@
+// The kernels in plain C++, for Arm and older x86. The compiler vectorises the lane loops.
+#include "core.h"
+
+namespace paceline {
+namespace {
+
+constexpr int kTileRows = 4;  // Rows that share each load of a weight.
+
+struct Vec { float lane[kLanes]; };
+struct Ints { int32_t lane[kLanes]; };
+struct Pairs { int16_t first[kLanes], second[kLanes]; };  // Two weights of each of 16 outputs.
+
+template <class Lane>
+inline Vec each(const Lane& lane) {
+  Vec result;
+  for (int i = 0; i < kLanes; ++i) result.lane[i] = lane(i);
+  return result;
+}
+
+inline float from_bits(uint32_t bits) {
+  float x;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+// Both conversions move the exponent's bias by a multiplication, which also covers subnormals.
+inline float from_half(Half x) {
+  return from_bits((x.bits & 0x8000u) << 16 | (x.bits & 0x7fffu) << 13) * 0x1p112f;
+}
+inline Half to_half(float x) {
+  const float scaled = std::min(std::fabs(x), 65504.0f) * 0x1p-112f;
+  uint32_t bits;
+  std::memcpy(&bits, &scaled, sizeof bits);
+  return {uint16_t((std::signbit(x) ? 0x8000 : 0) | (bits + 0xfff + (bits >> 13 & 1)) >> 13)};
+}
+
+inline Vec splat(float x) { return each([&](int) { return x; }); }
+inline Vec load(const float* from) { return each([&](int i) { return from[i]; }); }
+inline Vec load(const Half* from) { return each([&](int i) { return from_half(from[i]); }); }
+inline Vec load(const BFloat* from) {
+  return each([&](int i) { return from_bits(uint32_t(from[i].bits) << 16); });
+}
+inline void store(float* to, Vec x) { std::memcpy(to, x.lane, sizeof x.lane); }
+
+inline Vec add(Vec a, Vec b) { return each([&](int i) { return a.lane[i] + b.lane[i]; }); }
+inline Vec mul(Vec a, Vec b) { return each([&](int i) { return a.lane[i] * b.lane[i]; }); }
+inline Vec max(Vec a, Vec b) { return each([&](int i) { return std::max(a.lane[i], b.lane[i]); }); }
+inline Vec fma(Vec a, Vec b, Vec c) { return add(mul(a, b), c); }
+
+inline Pairs load_pairs(const int8_t* from) {
+  Pairs pairs;
+  for (int i = 0; i < kLanes; ++i) pairs.first[i] = from[2 * i], pairs.second[i] = from[2 * i + 1];
+  return pairs;
+}
+// Adds to each output's sum its two weights times the two inputs at `pair`.
+inline Ints dot_pairs(Ints sums, const Pairs& weights, const int16_t* pair) {
+  for (int i = 0; i < kLanes; ++i)
+    sums.lane[i] += weights.first[i] * pair[0] + weights.second[i] * pair[1];
+  return sums;
+}
+inline Vec to_floats(Ints x) { return each([&](int i) { return float(x.lane[i]); }); }
+
+#include "kernels.h"
+
+}  // namespace
+
+const Kernels kPortable = kKernels;
+
+}  // namespace paceline

@@ -1,0 +1,1 @@
+"""Finding, reading and checking checkpoints. Nothing here imports torch until a tensor is read."""

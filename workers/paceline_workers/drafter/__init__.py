@@ -1,0 +1,1 @@
+"""The drafter engine: from the tokens and features of a request to a tree of guesses."""

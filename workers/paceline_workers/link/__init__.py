@@ -1,0 +1,1 @@
+"""What targets and drafters say to each other, and how it travels."""

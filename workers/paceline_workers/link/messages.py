@@ -1,0 +1,65 @@
+"""One message each way per step: what changed in each request, and a draft for those that ask."""
+
+from typing import NamedTuple, Protocol
+
+
+class Draft(NamedTuple):
+    """A tree of guesses. Node 0 is the anchor and node `i` holds `tokens[i - 1]`.
+
+    `parents` covers every node, with -1 for the anchor, and parents come before their children.
+    """
+
+    tokens: list[int]
+    parents: list[int]
+
+
+NO_DRAFT = Draft([], [-1])
+
+
+class Ask(NamedTuple):
+    branching: bool
+    budget: int
+    max_depth: int
+    min_chance: float
+    temperature: float
+    seed: int
+    """With the temperature, lets the drafter add the noise that the target will add."""
+
+
+class Update(NamedTuple):
+    """What the drafter has not yet been told about one request."""
+
+    request_id: str
+    tokens: list[int]
+    """With an `ask`, these end at the anchor."""
+    features: bytes
+    """Raw rows for the next positions. With an `ask`, they end just before the anchor."""
+    ask: Ask | None
+
+
+class DraftRequest(NamedTuple):
+    round: int
+    released: list[str]
+    """Requests to forget, before the updates are applied."""
+    updates: list[Update]
+
+
+class DraftReply(NamedTuple):
+    round: int
+    drafts: dict[str, Draft]
+
+
+class Link(Protocol):
+    """A target's end of its connection to one drafter. A broken link stays broken."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    def send(self, request: DraftRequest) -> None:
+        """Never blocks on the network."""
+
+    def receive(self, timeout: float) -> DraftReply | None:
+        """The next well-formed reply, or None after `timeout` seconds or if the link breaks."""
+
+    def close(self) -> None:
+        """Break the link. The drafter forgets every request that came over it."""

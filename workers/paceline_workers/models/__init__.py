@@ -1,0 +1,1 @@
+"""Forward passes, composed from the operators of a back end."""

@@ -1,0 +1,67 @@
+"""What goes into the target engine and what comes out. Token ids only: no text, no tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Mode = Literal["off", "chain", "tree"]
+FinishReason = Literal["stop", "length"]
+
+MAX_BUDGET = 255
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The prompt and `max_tokens` together must fit the engine's context limit."""
+
+    id: str
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a request is drafted for, until its plan is replaced."""
+
+    mode: Mode = "off"
+    budget: int = 0
+    """The most drafts in a round, not counting the anchor."""
+    min_chance: float = 0.0
+    """Drafts less likely than this to be accepted are not worth their row, and are left out."""
+    patient: bool = False
+    """Whether to wait for a late draft until the drafter counts as dead."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One verified tree. Node 0 is the anchor, at position `start`; node `i` holds `tokens[i-1]`."""
+
+    mode: Mode
+    start: int
+    anchor: int
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    accepted: int
+    missed: bool
+    """Whether the drafter guessed wrongly or not at all, rather than running out of depth."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Tokens that a request gained in one step. Its first token comes from no round."""
+
+    request_id: str
+    tokens: Sequence[int]
+    round: Round | None
+    finish_reason: FinishReason | None

@@ -1,0 +1,1 @@
+"""The target engine: schedule, draft, verify, commit."""

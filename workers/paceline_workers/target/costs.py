@@ -1,0 +1,41 @@
+"""Measuring what a step costs on this machine."""
+
+import time
+
+import torch
+
+from paceline_kernels.layout import Layout, Segment, chain
+from paceline_workers.models.target import TargetModel
+from paceline_workers.paging import pages_for
+
+_CONTEXT = 128
+_MAX_ROWS = 256
+_REPEATS = 4
+
+
+@torch.inference_mode()
+def measure_step_costs(model: TargetModel) -> dict[int, float]:
+    """Seconds for a step of 1, 2, 4... rows, until rows cost in proportion. Overwrites the cache.
+
+    Each figure is the least of a few interleaved tries, since other processes start at this time.
+    """
+    pages = range(min(model.pages, pages_for(_CONTEXT + _MAX_ROWS)))
+    context = min(_CONTEXT, model.positions - 2)
+
+    def seconds(cached: int, parents: range | list[int], scored: bool = True) -> float:
+        began = time.perf_counter()
+        layout = Layout([Segment(pages, cached, parents)], model.backend.device)
+        residual, _ = model.forward([0] * layout.rows, layout)
+        model.backend.argmax(model.logits(residual if scored else residual[:1])[0])
+        return time.perf_counter() - began
+
+    def fan(rows: int) -> float:
+        return seconds(context, [-1] + [0] * (rows - 1))
+
+    seconds(0, chain(context), scored=False)
+    costs = {1: fan(1)}
+    while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
+        costs[rows] = fan(rows)
+    for _ in range(_REPEATS - 1):
+        costs = {rows: min(cost, fan(rows)) for rows, cost in costs.items()}
+    return costs

@@ -1,0 +1,66 @@
+"""Continuous batching: which sequences run in a step, and who gives way when pages run out."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from paceline_workers.paging import PagePool
+from paceline_workers.target.sequence import Sequence
+
+
+@dataclass
+class Batch:
+    rounds: list[Sequence] = field(default_factory=list)
+    """Sequences that verify a tree, with pages for the largest that their plan allows."""
+    chunks: dict[Sequence, int] = field(default_factory=dict)
+    """Sequences that work on their backlog, and how many tokens of it."""
+
+
+class Scheduler:
+    """First come, first served. The youngest sequence is preempted, and later computed again."""
+
+    def __init__(self, pool: PagePool, max_running: int, chunk_rows: int) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._max_running = max_running
+        self._chunk_rows = chunk_rows
+
+    def schedule(self) -> Batch:
+        batch = Batch()
+        for sequence in list(self.running):
+            if sequence.pages and not sequence.backlog and self._make_room(sequence):
+                batch.rounds.append(sequence)
+        self._admit()
+        rows_left = self._chunk_rows
+        for sequence in self.running:
+            if rows := min(sequence.backlog, rows_left):
+                batch.chunks[sequence] = rows
+                rows_left -= rows
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.pool.release(sequence.pages)
+        if not self.running and self.pool.free != self.pool.total:
+            raise RuntimeError(f"{self.pool.total - self.pool.free} cache pages have no owner")
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        while not self._reserve(sequence):
+            youngest = self.running.pop()
+            self.pool.release(youngest.pages)
+            youngest.cached = 0
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self._max_running:
+            if not self._reserve(self.waiting[0]):
+                return
+            self.running.append(self.waiting.popleft())
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        return self.pool.grow(sequence.pages, len(sequence.tokens) + sequence.plan.budget)

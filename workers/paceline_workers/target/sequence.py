@@ -1,0 +1,40 @@
+"""A request's state inside the engine."""
+
+from dataclasses import dataclass, field
+
+from paceline_workers.requests import FinishReason, Plan, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    plan: Plan
+    tokens: list[int]
+    """The prompt, then the output. The last output token is the anchor: chosen, but not yet run."""
+    cached: int = 0
+    """How many leading tokens have their keys, values and features in `pages`."""
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.request.id
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def backlog(self) -> int:
+        """Tokens to run before a round can: the prompt and, after a preemption, the output too."""
+        return len(self.tokens) - self.cached - (self.generated > 0)
+
+    @property
+    def max_depth(self) -> int:
+        """The deepest draft that could be used; a round always adds one token of its own."""
+        return self.request.max_tokens - self.generated - 1
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.generated and self.tokens[-1] in self.request.stop_token_ids:
+            return "stop"
+        return "length" if self.generated == self.request.max_tokens else None

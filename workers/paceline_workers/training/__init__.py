@@ -1,0 +1,1 @@
+"""Distilling a block drafter from a target."""

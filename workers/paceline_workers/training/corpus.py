@@ -1,0 +1,65 @@
+"""The target's own answers with its features, written to disk as they are generated."""
+
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from paceline_workers.models.target import TargetModel
+from paceline_workers.requests import Plan, Request
+from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.sequence import Sequence
+
+BATCH = 32
+_CHUNK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: Tensor
+    """The prompt and the answer."""
+    features: Tensor
+    """One row for each token but the last."""
+    prompt_length: int
+
+
+class Corpus:
+    """A folder with one file for each answered request, so that an interruption loses little."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def __contains__(self, request: Request) -> bool:
+        return self._path(request).exists()
+
+    def read(self, request: Request) -> Answer:
+        stored = load_file(self._path(request))
+        return Answer(stored["tokens"], stored["features"], len(request.prompt))
+
+    def generate(self, model: TargetModel, requests: Items[Request]) -> Iterator[int]:
+        """Answer the requests, yielding the number finished in each step."""
+
+        def save(sequence: Sequence) -> None:
+            features = engine.features.read(sequence, 0, sequence.cached)
+            tensors = {"tokens": torch.tensor(sequence.tokens), "features": features}
+            write_atomically(self._path(sequence.request), lambda path: save_file(tensors, path))
+
+        engine = TargetEngine(model, BATCH, _CHUNK_ROWS, on_finish=save)
+        for request in requests:
+            engine.add(request, Plan())
+        while engine.sequences:
+            yield sum(commit.finish_reason is not None for commit in engine.step())
+
+    def _path(self, request: Request) -> Path:
+        return self._folder / f"{request.id}.safetensors"
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    write(partial)
+    partial.replace(path)
