@@ -22,7 +22,9 @@ def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
     except OSError as error:
         raise PacelineError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise PacelineError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+        raise PacelineError(
+            f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8"
+        ) from None
     seen: Counter[str | None] = Counter()
     turns = []
     for number, line in enumerate(lines, start=1):

@@ -84,4 +84,8 @@ class Layout:
         """Row `starts` [segments + 1], `cached` [segments] and page `tables` [segments, width]."""
         count = len(self.segments)
         rest = self.packed[4 * self.rows :]
-        return rest[: count + 1], rest[count + 1 : 2 * count + 1], rest[2 * count + 1 :].view(count, -1)
+        return (
+            rest[: count + 1],
+            rest[count + 1 : 2 * count + 1],
+            rest[2 * count + 1 :].view(count, -1),
+        )

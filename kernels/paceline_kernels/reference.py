@@ -112,7 +112,10 @@ class Attention:
                 enter = enters[rows, None]
                 visible[:, segment.cached :] &= (enters[rows] <= enter) & (enter < exits[rows])
             keys, values = (
-                side[tables[index]].transpose(0, 1).flatten(1, 2)[:, : visible.shape[1]].to(out.dtype)
+                side[tables[index]]
+                .transpose(0, 1)
+                .flatten(1, 2)[:, : visible.shape[1]]
+                .to(out.dtype)
                 for side in (self.keys, self.values)
             )
             out[rows] = functional.scaled_dot_product_attention(
@@ -149,7 +152,11 @@ class Backend:
         return Norm(weight.to(self.device, torch.float32).contiguous(), eps)
 
     def linear(
-        self, weight: Tensor, norm: Norm | None = None, bias: Tensor | None = None, gated: bool = False
+        self,
+        weight: Tensor,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
     ) -> Linear:
         """`weight @ norm(x) + bias`. If `gated`: SiLU of the first half of that, times the second."""
         if self.quantized and q8.fits(weight):
@@ -169,7 +176,9 @@ class Backend:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
 
-    def add_noise(self, logits: Tensor, key: int, scale: float, ids: Tensor | None = None) -> Tensor:
+    def add_noise(
+        self, logits: Tensor, key: int, scale: float, ids: Tensor | None = None
+    ) -> Tensor:
         """One row of logits plus scaled Gumbel noise. Int32 `ids` name a reduced vocabulary."""
         ids = torch.arange(len(logits), device=logits.device) if ids is None else ids
         return logits.float() + scale * gumbel(key, ids)

@@ -12,4 +12,6 @@ def describe(error: ValidationError) -> str:
     first = error.errors()[0]
     place = ".".join(str(part) for part in first["loc"])
     message = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "extra_forbidden":
+        message = "this option is unknown, or not supported yet"
     return f"{place}: {message}" if place else message

@@ -37,8 +37,11 @@ class Plan:
     mode: Mode = "off"
     budget: int = 0
     """The most drafts in a round, not counting the anchor."""
-    min_chance: float = 0.0
-    """Drafts less likely than this to be accepted are not worth their row, and are left out."""
+    prices: tuple[float, ...] = ()
+    """For the first, second... draft, the chance of acceptance below which it is not worth a row.
+
+    They never fall. Empty means that rows are free, and the budget is spent in full.
+    """
     patient: bool = False
     """Whether to wait for a late draft until the drafter counts as dead."""
 

@@ -38,7 +38,9 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch form lets other threads run meanwhile.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         return list(encoding.ids)
 
     def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
@@ -53,15 +55,20 @@ class Tokenizer:
                 **self._variables,
             )
         except TemplateError as error:
-            raise PacelineError(f"the model's chat template refuses these messages: {error}") from None
+            raise PacelineError(
+                f"the model's chat template refuses these messages: {error}"
+            ) from None
         return rendered[0][0]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def stream(self) -> Callable[[int], str | None]:
+    def stream(self, after: int) -> Callable[[int], str | None]:
         """A function from each next token to its text, or to None in the middle of a character."""
         stream = DecodeStream(skip_special_tokens=True)
+        # Some tokenizers drop the space of a text's first token, so start one token early.
+        if stream.step(self._tokenizer, after) is None:
+            stream = DecodeStream(skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token)
 
 

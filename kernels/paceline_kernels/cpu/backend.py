@@ -27,7 +27,12 @@ def _norm_arguments(norm: Norm | None, width: int) -> tuple[int, float]:
 
 class _NativeLinear:
     def __init__(
-        self, backend: "NativeBackend", weight: Tensor, norm: Norm | None, bias: Tensor | None, gated: bool
+        self,
+        backend: "NativeBackend",
+        weight: Tensor,
+        norm: Norm | None,
+        bias: Tensor | None,
+        gated: bool,
     ) -> None:
         if gated and bias is not None:
             raise ValueError("the core has no gated matmul with a bias")
@@ -99,7 +104,11 @@ class NativeBackend(Backend):
         _core.use_threads(threads)
 
     def linear(
-        self, weight: Tensor, norm: Norm | None = None, bias: Tensor | None = None, gated: bool = False
+        self,
+        weight: Tensor,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
     ) -> Linear:
         return _NativeLinear(self, weight, norm, bias, gated)
 
@@ -118,7 +127,9 @@ class NativeBackend(Backend):
         _core.rms_norm(self.isa, source, out.data_ptr(), rows, width, *_norm_arguments(norm, width))
         return out
 
-    def add_noise(self, logits: Tensor, key: int, scale: float, ids: Tensor | None = None) -> Tensor:
+    def add_noise(
+        self, logits: Tensor, key: int, scale: float, ids: Tensor | None = None
+    ) -> Tensor:
         out, count = torch.empty_like(logits), logits.shape[0]
         named = 0 if ids is None else _address(ids, count, dtype=torch.int32)
         _core.add_noise(self.isa, _address(logits, count), out.data_ptr(), count, named, key, scale)

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from paceline_workers.checkpoints.weights import Shapes
 from paceline_workers.errors import PacelineError, describe
@@ -22,10 +29,14 @@ D = TypeVar("D", bound=Description)
 def parse(kind: type[D], values: Mapping[str, Any], source: Path) -> D:
     """Null values count as absent, as they do for transformers."""
     try:
-        return kind.model_validate({key: value for key, value in values.items() if value is not None})
+        return kind.model_validate(
+            {key: value for key, value in values.items() if value is not None}
+        )
     except ValidationError as error:
         first = error.errors()[0]
-        found = f" (found {first['input']!r})" if first["loc"] and first["type"] != "missing" else ""
+        found = (
+            f" (found {first['input']!r})" if first["loc"] and first["type"] != "missing" else ""
+        )
         raise PacelineError(f"{source}: {describe(error)}{found}") from None
 
 
@@ -79,7 +90,12 @@ class Stack(Description):
             "mlp.up_proj.weight": (inner, width),
             "mlp.down_proj.weight": (width, inner),
         }
-        projections = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
+        projections = {
+            "q": (queries, width),
+            "k": (keys, width),
+            "v": (keys, width),
+            "o": (width, queries),
+        }
         for name, shape in projections.items():
             layer[f"self_attn.{name}_proj.weight"] = shape
             if self.attention_bias:
@@ -106,7 +122,9 @@ def read_stack(config: Mapping[str, Any], source: Path, qk_norm: bool) -> Stack:
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
     width, heads = config.get("hidden_size"), config.get("num_attention_heads")
-    divided = width // heads if isinstance(width, int) and isinstance(heads, int) and heads else None
+    divided = (
+        width // heads if isinstance(width, int) and isinstance(heads, int) and heads else None
+    )
     derived = {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or divided,

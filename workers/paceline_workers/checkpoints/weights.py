@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -41,13 +42,23 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         return self.stored[name].read()
 
+    @property
+    def count(self) -> int:
+        """The number of parameters."""
+        return sum(math.prod(stored.shape) for stored in self.stored.values())
+
     def check(self, expected: Shapes, optional: Collection[str] = ()) -> None:
         """Refuse a missing, misshapen or unused tensor: any of them would give wrong numbers."""
-        missing = [self.spell(name) for name in expected if name not in self and name not in optional]
+        missing = [
+            self.spell(name) for name in expected if name not in self and name not in optional
+        ]
         unused = [stored.name for name, stored in self.stored.items() if name not in expected]
         faults = [
             f"{fault} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if names[3:] else "")
-            for fault, names in (("lacks the tensor", missing), ("has the unexpected tensor", unused))
+            for fault, names in (
+                ("lacks the tensor", missing),
+                ("has the unexpected tensor", unused),
+            )
             if names
         ]
         if faults:

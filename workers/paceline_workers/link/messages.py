@@ -1,6 +1,8 @@
 """One message each way per step: what changed in each request, and a draft for those that ask."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+FeatureType = Literal["float32", "bfloat16"]
 
 
 class Draft(NamedTuple):
@@ -20,7 +22,7 @@ class Ask(NamedTuple):
     branching: bool
     budget: int
     max_depth: int
-    min_chance: float
+    prices: tuple[float, ...]
     temperature: float
     seed: int
     """With the temperature, lets the drafter add the noise that the target will add."""
@@ -42,6 +44,7 @@ class DraftRequest(NamedTuple):
     released: list[str]
     """Requests to forget, before the updates are applied."""
     updates: list[Update]
+    feature_type: FeatureType
 
 
 class DraftReply(NamedTuple):

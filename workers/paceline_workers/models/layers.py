@@ -39,7 +39,12 @@ class DecoderLayer:
     """Attention and a gated MLP in five fused calls."""
 
     def __init__(
-        self, build: Builder, prefix: str, index: int, causal: bool = True, window: int | None = None
+        self,
+        build: Builder,
+        prefix: str,
+        index: int,
+        causal: bool = True,
+        window: int | None = None,
     ) -> None:
         layer = f"{prefix}layers.{index}"
         q_norm, k_norm = (

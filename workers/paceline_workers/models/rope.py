@@ -13,7 +13,9 @@ def rope_angles(rope: Rope, head_dim: int, positions: int) -> Tensor:
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     magnitude = 1.0
     if rope.rope_type != "default":
-        stretched = _llama3(rope, frequencies) if rope.rope_type == "llama3" else _yarn(rope, head_dim)
+        stretched = (
+            _llama3(rope, frequencies) if rope.rope_type == "llama3" else _yarn(rope, head_dim)
+        )
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, stretched.clamp(0, 1))
     if rope.rope_type == "yarn":
         magnitude = rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))

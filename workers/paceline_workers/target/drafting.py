@@ -5,7 +5,15 @@ import time
 from dataclasses import dataclass, field
 
 from paceline_workers.link.features import to_bytes
-from paceline_workers.link.messages import NO_DRAFT, Ask, Draft, DraftRequest, Link, Update
+from paceline_workers.link.messages import (
+    NO_DRAFT,
+    Ask,
+    Draft,
+    DraftRequest,
+    FeatureType,
+    Link,
+    Update,
+)
 from paceline_workers.target.features import FeatureStore
 from paceline_workers.target.sequence import Sequence
 
@@ -29,6 +37,7 @@ class _Peer:
     """One drafter. At most one message is unanswered, so a slow drafter builds no backlog."""
 
     link: Link
+    feature_type: FeatureType
     sequences: dict[Sequence, _Progress] = field(default_factory=dict)
     released: list[str] = field(default_factory=list)
     round: int = 0
@@ -37,7 +46,7 @@ class _Peer:
     def send(self, updates: list[Update]) -> None:
         self.round += 1
         self.sent_at = time.monotonic()
-        self.link.send(DraftRequest(self.round, self.released, updates))
+        self.link.send(DraftRequest(self.round, self.released, updates, self.feature_type))
         self.released = []
 
     def wait(self, deadline: float) -> dict[str, Draft] | None:
@@ -63,7 +72,7 @@ class Drafting:
 
     def attach(self, sequence: Sequence, link: Link) -> None:
         """Draft for a sequence over this link from now on. A new drafter starts from nothing."""
-        peer = self._peers.setdefault(link, _Peer(link))
+        peer = self._peers.setdefault(link, _Peer(link, self._features.type))
         if sequence not in peer.sequences:
             self.release(sequence)
             peer.sequences[sequence] = _Progress()
@@ -123,7 +132,7 @@ class Drafting:
                 branching=plan.mode == "tree",
                 budget=plan.budget,
                 max_depth=sequence.max_depth,
-                min_chance=plan.min_chance,
+                prices=plan.prices,
                 temperature=sampling.temperature,
                 seed=sampling.seed % 2**64,
             )
@@ -152,5 +161,7 @@ class Drafting:
     def _live_peers(self) -> list[_Peer]:
         for link in [link for link in self._peers if not link.alive]:
             if self._peers.pop(link).sequences:
-                logger.warning("A drafter is gone; its requests decode plainly until another is found")
+                logger.warning(
+                    "A drafter is gone; its requests decode plainly until another is found"
+                )
         return list(self._peers.values())

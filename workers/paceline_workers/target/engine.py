@@ -5,13 +5,12 @@ of them share a batch with prompt chunks.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.layout import Layout, Segment, chain, slots_of
-from paceline_workers.link.features import feature_dtype
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.models.target import TargetModel
 from paceline_workers.paging import PagePool
@@ -29,34 +28,33 @@ MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 class TargetEngine:
     """Not thread-safe: one thread makes every call."""
 
-    def __init__(
-        self,
-        model: TargetModel,
-        max_num_seqs: int,
-        chunk_rows: int,
-        on_finish: Callable[[Sequence], None] | None = None,
-    ) -> None:
-        """`on_finish` sees each finished sequence while its features can still be read."""
+    def __init__(self, model: TargetModel, max_num_seqs: int, chunk_rows: int) -> None:
         self.model = model
         self.scheduler = Scheduler(PagePool(model.pages), max_num_seqs, chunk_rows)
         width = len(model.taps) * model.config.stack.hidden_size
-        self.features = FeatureStore(model.pages, width, feature_dtype(model.backend.dtype))
+        self.features = FeatureStore(model.pages, width, model.backend.dtype)
         self.drafting = Drafting(self.features, model.config.vocab_size)
         self.sequences: dict[str, Sequence] = {}
         self.draft_seconds = 0.0
         """A running mean of the time that one draft keeps the engine waiting."""
         self._forward_seconds = 0.0
-        self._on_finish = on_finish
 
     def add(self, request: Request, plan: Plan, link: Link | None = None) -> None:
+        if (
+            not 0
+            < len(request.prompt)
+            < len(request.prompt) + request.max_tokens
+            <= self.model.positions
+        ):
+            raise ValueError("the request is empty, or does not fit the context limit")
         sequence = self.sequences[request.id] = Sequence(request, plan, list(request.prompt))
         self.scheduler.waiting.append(sequence)
         if link:
             self.drafting.attach(sequence, link)
 
-    def replan(self, request_id: str, plan: Plan) -> None:
-        if sequence := self.sequences.get(request_id):
-            sequence.plan = plan
+    def replan(self, plans: Mapping[str, Plan]) -> None:
+        for sequence in self.sequences.values():
+            sequence.plan = plans.get(sequence.id, sequence.plan)
 
     def attach(self, request_id: str, link: Link) -> None:
         if sequence := self.sequences.get(request_id):
@@ -68,14 +66,15 @@ class TargetEngine:
             self.drafting.release(sequence)
 
     @torch.inference_mode()
-    def step(self) -> list[Commit]:
+    def step(self, on_finish: Callable[[Sequence], None] | None = None) -> list[Commit]:
+        """`on_finish` sees each finished sequence while its features can still be read."""
         batch = self.scheduler.schedule()
         drafts = self._draft(batch.rounds)
         commits = list(self._verify(batch, drafts))
         for commit in commits:
             if commit.finish_reason:
-                if self._on_finish:
-                    self._on_finish(self.sequences[commit.request_id])
+                if on_finish:
+                    on_finish(self.sequences[commit.request_id])
                 self.remove(commit.request_id)
         return commits
 
@@ -83,8 +82,9 @@ class TargetEngine:
         began = time.perf_counter()
         timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
         drafts = self.drafting.collect(sequences, timeout)
-        if drafts:
-            seconds = (time.perf_counter() - began) / len(drafts)
+        if sequences:
+            # Rounds without drafts pull it down, so a slow spell cannot turn drafting off for good.
+            seconds = min(time.perf_counter() - began, timeout) / len(drafts) if drafts else 0
             self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
         return drafts
 
@@ -114,7 +114,9 @@ class TargetEngine:
         for sequence, first_row in zip(batch.rounds, layout.row_starts, strict=False):
             kept[sequence], commit = self._walk(sequence, drafts.get(sequence), logits[first_row:])
             yield commit
-        for sequence, row in zip(prompts_done, logits[len(scored) - len(prompts_done) :], strict=True):
+        for sequence, row in zip(
+            prompts_done, logits[len(scored) - len(prompts_done) :], strict=True
+        ):
             token = self._extend(sequence, row)
             yield Commit(sequence.id, [token], None, sequence.finish_reason)
         self._keep([(s, kept[s]) for s in (*batch.rounds, *batch.chunks)], layout, features)
@@ -142,14 +144,18 @@ class TargetEngine:
             accepted=len(path) - 1,
             missed=len(path) == 1 or path[-1] in draft.parents,
         )
-        return path, Commit(sequence.id, sequence.tokens[start + 1 :], verified, sequence.finish_reason)
+        return path, Commit(
+            sequence.id, sequence.tokens[start + 1 :], verified, sequence.finish_reason
+        )
 
     def _extend(self, sequence: Sequence, logits: Tensor) -> int:
         token = choose(self.model.backend, logits, sequence.request.sampling, len(sequence.tokens))
         sequence.tokens.append(token)
         return token
 
-    def _keep(self, paths: list[tuple[Sequence, list[int]]], layout: Layout, features: Tensor) -> None:
+    def _keep(
+        self, paths: list[tuple[Sequence, list[int]]], layout: Layout, features: Tensor
+    ) -> None:
         """Make each path's rows the sequence's next cached positions, and drop all other rows."""
         rows: list[int] = []
         sources: list[int] = []

@@ -1,21 +1,19 @@
 """The target's own answers with its features, written to disk as they are generated."""
 
-from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Items
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.sequence import Sequence
 
 BATCH = 32
-_CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Corpus:
     """A folder with one file for each answered request, so that an interruption loses little."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
     def __contains__(self, request: Request) -> bool:
@@ -41,7 +39,13 @@ class Corpus:
         stored = load_file(self._path(request))
         return Answer(stored["tokens"], stored["features"], len(request.prompt))
 
-    def generate(self, model: TargetModel, requests: Items[Request]) -> Iterator[int]:
+    def output(self, request: Request) -> Tensor:
+        """The answer's tokens alone, without reading its features."""
+        with safe_open(self._path(request), framework="pt") as file:
+            tokens: Tensor = file.get_tensor("tokens")
+        return tokens[len(request.prompt) :].clone()
+
+    def generate(self, engine: TargetEngine, requests: Iterable[Request]) -> Iterator[int]:
         """Answer the requests, yielding the number finished in each step."""
 
         def save(sequence: Sequence) -> None:
@@ -49,14 +53,13 @@ class Corpus:
             tensors = {"tokens": torch.tensor(sequence.tokens), "features": features}
             write_atomically(self._path(sequence.request), lambda path: save_file(tensors, path))
 
-        engine = TargetEngine(model, BATCH, _CHUNK_ROWS, on_finish=save)
         for request in requests:
             engine.add(request, Plan())
         while engine.sequences:
-            yield sum(commit.finish_reason is not None for commit in engine.step())
+            yield sum(commit.finish_reason is not None for commit in engine.step(on_finish=save))
 
     def _path(self, request: Request) -> Path:
-        return self._folder / f"{request.id}.safetensors"
+        return self.folder / f"{request.id}.safetensors"
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:

@@ -1,0 +1,1 @@
+"""`paceline bench`: the same prompts in each mode, interleaved."""

@@ -1,0 +1,30 @@
+"""The `paceline` command."""
+
+import sys
+
+import typer
+
+from paceline.commands.bench import bench
+from paceline.commands.generate import generate
+from paceline.commands.serve import serve
+from paceline.commands.train import train
+from paceline.logs import configure_logging
+from paceline_workers.errors import PacelineError
+
+app = typer.Typer(
+    help="An LLM serving cluster built around speculative decoding.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, generate, bench, train):
+    app.command()(command)
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="paceline")
+    except PacelineError as error:
+        sys.exit(f"paceline: {' '.join(str(error).split())}")

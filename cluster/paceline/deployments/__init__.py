@@ -1,0 +1,1 @@
+"""The Ray Serve deployments: thin actors around code that knows nothing of Ray."""

@@ -1,0 +1,42 @@
+"""The Drafter deployment. Serve hands out its leases; the drafts go over its own socket."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import ray
+
+from paceline.config import Settings
+from paceline.deployments.replica import Handle, call, describe, prepare
+from paceline.models import Models
+from paceline.router.router import HEARTBEAT_SECONDS
+from paceline_workers.link.wire import Lease
+
+
+class Drafter:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it, on the replica's event loop.
+        self, settings: Settings, models: Models, gpu_share: float, router: Handle
+    ) -> None:
+        prepare()
+        # Here, so that the processes that only bind this class never load torch.
+        from paceline.engines import load_drafter
+        from paceline_workers.link.server import DraftServer
+
+        engine = load_drafter(settings, models, gpu_share)
+        self._server = DraftServer(engine, ray.util.get_node_ip_address())
+        self._reporting = asyncio.create_task(self._report(router))
+
+    async def lease(self) -> AsyncIterator[Lease]:
+        """Open until the target cancels it, so Serve counts the request and drains around it."""
+        yield self._server.lease
+        await asyncio.Event().wait()
+
+    async def check_health(self) -> None:
+        if not self._server.thread.is_alive():
+            raise RuntimeError("the drafter's thread has ended")
+
+    async def _report(self, router: Handle) -> None:
+        while True:
+            with contextlib.suppress(Exception):  # Drafting does not depend on the router.
+                await call(router.report, describe("drafter", self._server.engine.requests))
+            await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -1,0 +1,64 @@
+"""A target's leases on drafter replicas, and the one link that it keeps to each."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from paceline.deployments.replica import CALL_TIMEOUT_SECONDS, Handle
+from paceline_workers.link.client import SocketLink
+from paceline_workers.link.messages import Link
+from paceline_workers.link.wire import Lease
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+class Leases:
+    def __init__(self, drafters: Handle) -> None:
+        self._lease: Any = drafters.options(method_name="lease", stream=True)
+        self._links: dict[Lease, SocketLink] = {}
+        self._connecting = asyncio.Lock()
+
+    async def hold(self, use: Callable[[Link], None]) -> None:
+        """Until cancelled, keep a lease, and take another whenever its link breaks."""
+        while True:
+            async with self._take() as link:
+                if link:
+                    use(link)
+                while link and link.alive:  # noqa: ASYNC110 - the engine's thread finds the break
+                    await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def first_link(self) -> Link:
+        """A link without a lease, which would keep its drafter from ever draining."""
+        while True:
+            async with self._take() as link:
+                if link:
+                    return link
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _take(self) -> AsyncIterator[Link | None]:
+        response, link = self._lease.remote(), None
+        try:
+            try:
+                async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
+                    lease = await anext(response)
+                link = await self._connect(lease)
+            except Exception as error:
+                logger.debug("No drafter for now: %r", error)
+            yield link
+        finally:
+            response.cancel()
+
+    async def _connect(self, lease: Lease) -> Link:
+        async with self._connecting:
+            self._links = {known: link for known, link in self._links.items() if link.alive}
+            if lease not in self._links:
+                self._links[lease] = await asyncio.to_thread(
+                    SocketLink, lease, CALL_TIMEOUT_SECONDS
+                )
+            return self._links[lease]

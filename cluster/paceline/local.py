@@ -1,0 +1,31 @@
+"""Front end, router and both engines in this process, for `generate` and `bench`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from paceline.config import Settings
+from paceline.engines import load_colocated
+from paceline.frontend.frontend import Frontend
+from paceline.models import resolve_models
+from paceline.router.router import Load, Plans, plan_load
+from paceline.service import TargetService
+from paceline_workers.link.local import LocalLink
+
+
+async def _plan(load: Load) -> Plans:
+    return plan_load(load)
+
+
+@asynccontextmanager
+async def local_frontend(settings: Settings, routed: bool = True) -> AsyncIterator[Frontend]:
+    """If every request will name its mode and budget, `routed=False` saves measuring costs."""
+    models = resolve_models(settings)
+    target, drafter = load_colocated(settings, models)
+    service = TargetService(target, settings, _plan if routed and drafter else None)
+    service.link = LocalLink(drafter) if drafter else None
+    try:
+        await asyncio.sleep(0)  # Lets the first plans arrive.
+        yield Frontend(models, service.generate)
+    finally:
+        service.close()

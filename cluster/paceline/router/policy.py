@@ -1,0 +1,135 @@
+"""The policy: a pure function from costs and acceptance to plans.
+
+A drafted node is worth its chance of being accepted, in tokens. It costs the time that one more
+row adds to the step, in which the whole batch could have made tokens at its present rate. That
+product is the row's price, and a request drafts while its nodes are worth theirs.
+"""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from paceline_workers.requests import Mode, Plan
+
+MAX_CHOSEN_BUDGET = 32
+# When a guess is wrong, how often the next guess in line is right.
+_RUNNER_UP = 0.35
+# Rounds differ. The drafter can tell easy ones, where a miss is this much rarer than on average...
+_EASY_ROUND = 0.25
+# ...from doubtful ones, where a second guess is this much likelier to be right.
+_DOUBTFUL_ROUND = 1.5
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a client asked for. The router decides whatever is None."""
+
+    mode: Mode | None = None
+    budget: int | None = None
+    """Exact with a mode; without one, an upper limit."""
+
+    @property
+    def fixed(self) -> bool:
+        return self.mode == "off" or (self.mode is not None and self.budget is not None)
+
+    def constrain(self, plan: Plan) -> Plan:
+        """The nearest plan that honours this wish."""
+        if self.mode == "off":
+            return Plan()
+        if self.mode is not None:
+            budget = max(plan.budget, 1) if self.budget is None else self.budget
+            return Plan(self.mode, budget, patient=True)
+        budget = plan.budget if self.budget is None else min(plan.budget, self.budget)
+        return Plan(plan.mode, budget, plan.prices[:budget]) if budget else Plan()
+
+
+@dataclass(frozen=True)
+class Demand:
+    wish: Wish
+    acceptance: float
+    """The chance that the best draft after an accepted token is accepted too."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    steps: Mapping[int, float]
+    """Seconds for a step of so many rows, at two or more sizes starting with 1."""
+    draft: float
+    """Seconds that drafting for one request adds to a step."""
+
+    def step(self, rows: int) -> float:
+        """Piecewise linear, and continuing the last piece."""
+        sizes = sorted(self.steps)
+        seconds = list(accumulate((self.steps[size] for size in sizes), max))
+        high = min(bisect_right(sizes, rows), len(sizes) - 1)
+        slope = (seconds[high] - seconds[high - 1]) / (sizes[high] - sizes[high - 1])
+        return seconds[high - 1] + slope * (rows - sizes[high - 1])
+
+
+def node_values(acceptance: float, branching: bool, count: int) -> list[float]:
+    """The expected chances of the best `count` nodes of a chain or a tree, best first."""
+    values: list[float] = []
+    frontier = [(-acceptance, (1 - acceptance) / max(acceptance, 1e-9) * _RUNNER_UP)]
+    first_sibling = frontier[0][1]
+    while len(values) < count:
+        value, to_sibling = heapq.heappop(frontier)
+        values.append(-value)
+        heapq.heappush(frontier, (value * acceptance, first_sibling))
+        if branching:
+            heapq.heappush(frontier, (value * min(to_sibling, 0.5), 0.5))
+    return values
+
+
+def choose_plans(costs: Costs, demands: Sequence[Demand]) -> list[Plan]:
+    """Plans for the requests that share a replica, to give it the most tokens per second."""
+    counts, rate = _share_rows(costs, demands)
+    rows = len(demands) + sum(counts)
+    plans = []
+    for demand, count in zip(demands, counts, strict=True):
+        priced = demand.wish.mode is None and count
+        plan = (
+            _priced_plan(costs, demand, count, rows - count, rate) if priced else Plan(budget=count)
+        )
+        plans.append(demand.wish.constrain(plan))
+    return plans
+
+
+def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], float]:
+    """The drafts for each request in an average round, and the tokens per second that they give."""
+    counts, offers, tokens = [], [], float(len(demands))
+    for index, demand in enumerate(demands):
+        wish = demand.wish
+        limit = (
+            0 if wish.mode == "off" else MAX_CHOSEN_BUDGET if wish.budget is None else wish.budget
+        )
+        values = node_values(demand.acceptance, wish.mode != "chain", limit)
+        owed = limit if wish.fixed else int(wish.mode is not None)
+        counts.append(owed)
+        tokens += sum(values[:owed])
+        offers += [(value, index) for value in values[owed:MAX_CHOSEN_BUDGET]]
+
+    rows, drafting = len(demands) + sum(counts), sum(map(bool, counts))
+    best = (counts.copy(), tokens / (costs.step(rows) + drafting * costs.draft))
+    for value, index in sorted(offers, reverse=True):
+        drafting += not counts[index]
+        counts[index] += 1
+        rows, tokens = rows + 1, tokens + value
+        rate = tokens / (costs.step(rows) + drafting * costs.draft)
+        if rate > best[1]:
+            best = (counts.copy(), rate)
+        elif rate < 0.7 * best[1]:
+            break
+    return best
+
+
+def _priced_plan(costs: Costs, demand: Demand, count: int, other_rows: int, rate: float) -> Plan:
+    """Leave room for an easy round, and let the prices stop the drafter in the others."""
+    steps = [costs.step(other_rows + extra) for extra in range(MAX_CHOSEN_BUDGET + 1)]
+    prices = list(accumulate(((after - before) * rate for before, after in pairwise(steps)), max))
+    miss = 1 - demand.acceptance
+    easy = node_values(1 - _EASY_ROUND * miss, branching=False, count=MAX_CHOSEN_BUDGET)
+    budget = max(count, sum(value > price for value, price in zip(easy, prices, strict=True)))
+    branches_pay = budget > 1 and _DOUBTFUL_ROUND * _RUNNER_UP * miss > prices[1]
+    return Plan("tree" if branches_pay else "chain", budget, tuple(prices[:budget]))

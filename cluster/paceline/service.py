@@ -1,0 +1,149 @@
+"""A target engine as an asynchronous service that follows a router's plans."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+from paceline.config import Settings
+from paceline.errors import Overloaded, Unavailable
+from paceline.router.acceptance import Acceptance
+from paceline.router.policy import Costs, Demand, Wish
+from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
+from paceline_workers.link.messages import Link
+from paceline_workers.requests import Commit, Plan, Request
+from paceline_workers.target.costs import measure_step_costs
+from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.thread import EngineThread
+
+logger = logging.getLogger(__name__)
+
+_MIN_REPORT_GAP_SECONDS = 0.1
+
+
+@dataclass
+class _Stream:
+    wish: Wish
+    acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
+    commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
+
+
+class TargetService:
+    """Lives on one event loop. Reports its load when requests come or go, and at each heartbeat."""
+
+    def __init__(
+        self,
+        engine: TargetEngine,
+        settings: Settings,
+        ask_router: Callable[[Load], Awaitable[Plans]] | None,
+    ) -> None:
+        """Without `ask_router` no costs are measured, and only named modes draft."""
+        self.link: Link | None = None
+        """The drafter that new requests start with."""
+        self.failure: Exception | None = None
+        self._engine, self._settings = engine, settings
+        self._streams: dict[str, _Stream] = {}
+        self._acceptance = Acceptance(fade=0.995)
+        self._newcomer = Plan()
+        self._changed = asyncio.Event()
+        self._planning = None
+        if ask_router:
+            steps = measure_step_costs(engine.model)
+            curve = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in steps.items())
+            logger.info("Milliseconds for a step, by rows: %s", curve)
+            self._planning = asyncio.create_task(self._follow(ask_router, steps))
+        on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self._thread = EngineThread(
+            engine,
+            on_commits=lambda commits: on_loop(self._deliver, commits),
+            on_failure=lambda error: on_loop(self._fail, error),
+        )
+
+    @property
+    def requests(self) -> int:
+        return len(self._streams)
+
+    async def generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
+        """The request's commits as they are made. Closing the stream frees all its state."""
+        if self.failure:
+            raise Unavailable(f"the target has failed: {self.failure}")
+        limit = self._settings.max_num_seqs + self._settings.max_queued_requests
+        if self.requests >= limit:
+            raise Overloaded(f"the server already holds its limit of {limit} requests")
+        stream = self._streams[request.id] = _Stream(wish)
+        plan, link = wish.constrain(self._newcomer), self.link
+        self._thread.call(lambda engine: engine.add(request, plan, link))
+        self.report_soon()
+        try:
+            while True:
+                commits = await stream.commits.get()
+                if isinstance(commits, Exception):
+                    raise Unavailable(f"the target failed: {commits}")
+                yield commits
+                if commits[-1].finish_reason:
+                    return
+        finally:
+            del self._streams[request.id]
+            self._thread.call(lambda engine: engine.remove(request.id))
+            self.report_soon()
+
+    def attach(self, request_id: str, link: Link) -> None:
+        self._thread.call(lambda engine: engine.attach(request_id, link))
+
+    def report_soon(self) -> None:
+        self._changed.set()
+
+    def close(self) -> None:
+        if self._planning:
+            self._planning.cancel()
+        self._thread.close()
+
+    def _deliver(self, commits: list[Commit]) -> None:
+        by_request: dict[str, list[Commit]] = {}
+        for commit in commits:
+            if stream := self._streams.get(commit.request_id):
+                by_request.setdefault(commit.request_id, []).append(commit)
+                if commit.round:
+                    stream.acceptance.observe(commit.round)
+                    self._acceptance.observe(commit.round)
+        for request_id, its_commits in by_request.items():
+            self._streams[request_id].commits.put_nowait(its_commits)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = error
+        for stream in self._streams.values():
+            stream.commits.put_nowait(error)
+
+    async def _follow(
+        self, ask_router: Callable[[Load], Awaitable[Plans]], steps: dict[int, float]
+    ) -> None:
+        answering = False
+        while True:
+            self._changed.clear()
+            overall = self._acceptance.estimate()
+            demands = {
+                request_id: Demand(stream.wish, stream.acceptance.estimate(overall))
+                for request_id, stream in self._streams.items()
+            }
+            costs = Costs(steps, self._engine.draft_seconds)
+            try:
+                self._adopt(
+                    await ask_router(Load(costs, demands, self._settings.max_num_seqs, overall))
+                )
+                answering = True
+            except Exception as error:
+                if answering:
+                    logger.warning(
+                        "The router does not answer, so plans stay as they are: %r", error
+                    )
+                answering = False
+            await asyncio.sleep(_MIN_REPORT_GAP_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await self._changed.wait()
+
+    def _adopt(self, plans: Plans) -> None:
+        self._newcomer = plans.newcomer
+        if plans.by_request:
+            self._thread.call(lambda engine: engine.replan(plans.by_request))

@@ -1,0 +1,119 @@
+"""Drafting with a block model: its context cache, and guesses from one block's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from paceline_kernels.layout import Layout, Segment, chain
+from paceline_kernels.noise import noise_key
+from paceline_workers.drafter.tree import Guess, Path
+from paceline_workers.link.messages import Ask
+from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.paging import PagePool
+
+# Guesses kept for each node even at a small budget, since lookup may promote a lower one.
+_MIN_GUESSES = 8
+
+
+@dataclass
+class Context:
+    """The target's features of one request, as keys and values."""
+
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+    whole: bool = True
+    """False once a position did not fit. Such a context is never read again."""
+
+
+class BlockDrafter:
+    def __init__(self, model: DFlashModel) -> None:
+        self.model = model
+        self.pool = PagePool(model.pages)
+        self.token_ids = None if model.token_ids is None else model.token_ids.tolist()
+        self.feature_width = len(model.config.taps) * model.config.stack.hidden_size
+
+    def extend(self, additions: Sequence[tuple[Context, Tensor]]) -> None:
+        """Append features to several contexts in one pass, leaving room for a block after each."""
+        segments, pieces = [], []
+        for context, features in additions:
+            rows = len(features)
+            needed = context.length + rows + self.model.config.block_size
+            context.whole &= needed <= self.model.positions
+            if not (context.whole and self.pool.grow(context.pages, needed)):
+                self.release(context)
+            elif rows:
+                segments.append(Segment(context.pages, context.length, chain(rows)))
+                pieces.append(features)
+                context.length += rows
+        if segments:
+            self.model.extend_context(
+                torch.cat(pieces), Layout(segments, self.model.backend.device)
+            )
+
+    def release(self, context: Context) -> None:
+        self.pool.release(context.pages)
+        context.whole = False
+
+    def run(self, requests: Sequence[tuple[Context, int, Ask]]) -> list["Block"]:
+        """One pass over a block for each context and its anchor."""
+        config = self.model.config
+        segments = [Segment(c.pages, c.length, chain(config.block_size)) for c, _, _ in requests]
+        layout = Layout(segments, self.model.backend.device)
+        hidden = self.model.forward([anchor for _, anchor, _ in requests], layout)
+        depth = min(
+            config.num_drafts, max(min(ask.budget, ask.max_depth) for _, _, ask in requests)
+        )
+        hidden = hidden[:, config.first_row : config.first_row + depth].contiguous()
+        logits = self.model.base_logits(hidden.flatten(0, 1)).unflatten(0, (-1, depth))
+        return [
+            Block(self, hidden[index], logits[index], anchor, context.length, ask)
+            for index, (context, anchor, ask) in enumerate(requests)
+        ]
+
+
+class Block:
+    """One request's drafting rows, as a source of guesses for its tree."""
+
+    def __init__(
+        self,
+        drafter: BlockDrafter,
+        hidden: Tensor,
+        logits: Tensor,
+        anchor: int,
+        start: int,
+        ask: Ask,
+    ) -> None:
+        self._drafter, self._hidden, self._logits = drafter, hidden, logits
+        self._anchor, self._start, self._ask = anchor, start, ask
+        self._by_depth: dict[int, list[Guess]] = {}
+        self._states: dict[Path, Tensor] = {}
+
+    def __call__(self, path: Path, min_chance: float) -> list[Guess]:
+        depth, head = len(path), self._drafter.model.dspark
+        if depth >= self._logits.shape[0]:
+            return []
+        if head is None:
+            if depth not in self._by_depth:
+                self._by_depth[depth] = self._rank(self._logits[depth], depth)
+            return self._by_depth[depth]
+
+        hidden, previous = self._hidden[depth : depth + 1], path[-1] if path else self._anchor
+        state = self._states.get(path[:-1], head.start) if path else head.start
+        if min_chance and head.confidence(hidden, previous) < min_chance:
+            return []
+        logits, self._states[path] = head.correct(
+            self._logits[depth : depth + 1], hidden, previous, state
+        )
+        return self._rank(logits[0], depth)
+
+    def _rank(self, logits: Tensor, depth: int) -> list[Guess]:
+        """With the target's own noise added, guesses follow the sample and not just the mode."""
+        model, ask, token_ids = self._drafter.model, self._ask, self._drafter.token_ids
+        if ask.temperature:
+            key = noise_key(ask.seed, self._start + 1 + depth)
+            logits = model.backend.add_noise(logits, key, ask.temperature, model.token_ids)
+        columns, log_chances = model.backend.top_log_probs(logits, max(ask.budget, _MIN_GUESSES))
+        tokens = columns if token_ids is None else [token_ids[column] for column in columns]
+        return list(map(Guess, tokens, log_chances))
