@@ -28,7 +28,7 @@ class Settings(BaseModel):
     model: str | None = Field(
         None,
         min_length=1,
-        description="A hub id or a folder. Default: Qwen3-4B on a GPU with room, else SmolLM2-135M.",
+        description="A hub id or a folder. Default: Qwen3-4B on a large GPU, else SmolLM2-135M.",
     )
     drafter: str | None = Field(
         None,

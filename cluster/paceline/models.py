@@ -63,7 +63,7 @@ def resolve_models(settings: Settings) -> Models:
     block, lookup = _choose_drafter(settings.drafter, pair)
     taps = open_drafter(block, target).config.taps if block else ()
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
-    named = " with ".join(filter(None, [block, lookup and "lookup"])) or "none"
+    named = " with ".join(filter(None, [block, "lookup" if lookup else None])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}

@@ -34,7 +34,8 @@ def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
             prompt = Prompt.model_validate_json(line)
         except ValidationError as error:
             raise PacelineError(
-                f'{path}, line {number}: {describe(error)}; each line should be like {{"prompt": "Hi"}}'
+                f"{path}, line {number}: {describe(error)}; "
+                'each line should be like {"prompt": "Hi"}'
             ) from None
         seen[prompt.set] += 1
         turns.append((seen[prompt.set], number, prompt))

@@ -82,7 +82,7 @@ class Attention:
         self.pages, self.kv_heads, _, self.head_dim = self.keys.shape
 
     def __call__(self, qkv: Tensor, layout: Layout) -> Tensor:
-        """Cache the rows and attend. `qkv` is [rows, (heads + 2 kv_heads) head_dim]; it is spent."""
+        """Cache the rows and attend. Overwrites `qkv`, [rows, (heads + 2 kv_heads) head_dim]."""
         width = self.spec.heads * self.head_dim
         self.store(qkv[:, width:], layout)
         queries = rms_norm(qkv[:, :width].unflatten(1, (-1, self.head_dim)), self.spec.q_norm)
@@ -90,7 +90,7 @@ class Attention:
         return self.attend(rotate(queries, self.spec.angles[positions]), layout).flatten(1)
 
     def store(self, kv: Tensor, layout: Layout) -> None:
-        """Cache rows that ask nothing themselves. `kv` is [rows, 2 kv_heads head_dim]; it is spent."""
+        """Cache rows that have no queries. Overwrites `kv`, [rows, 2 kv_heads head_dim]."""
         positions, slots, _, _ = layout.by_row()
         keys, values = kv.unflatten(1, (2, self.kv_heads, self.head_dim)).unbind(1)
         keys = rotate(rms_norm(keys, self.spec.k_norm), self.spec.angles[positions])
@@ -158,7 +158,7 @@ class Backend:
         bias: Tensor | None = None,
         gated: bool = False,
     ) -> Linear:
-        """`weight @ norm(x) + bias`. If `gated`: SiLU of the first half of that, times the second."""
+        """`weight @ norm(x) + bias`. If `gated`: SiLU of its first half, times its second."""
         if self.quantized and q8.fits(weight):
             weight = q8.dequantize(*q8.quantize(weight))
         else:

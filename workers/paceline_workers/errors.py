@@ -14,4 +14,6 @@ def describe(error: ValidationError) -> str:
     message = first["msg"].removeprefix("Value error, ")
     if first["type"] == "extra_forbidden":
         message = "this option is unknown, or not supported yet"
+    if first["type"] == "none_required":
+        message = "this is not supported"
     return f"{place}: {message}" if place else message

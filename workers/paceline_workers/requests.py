@@ -48,7 +48,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Round:
-    """One verified tree. Node 0 is the anchor, at position `start`; node `i` holds `tokens[i-1]`."""
+    """One verified tree. Node 0 is the anchor, at `start`; node `i` holds `tokens[i-1]`."""
 
     mode: Mode
     start: int

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -26,7 +27,7 @@ class _Cluster:
     """The replicas as the router last described them; serving does not wait on the router."""
 
     def __init__(self, settings: Settings, router: Handle) -> None:
-        self._wanted = {"target": settings.targets, "drafter": settings.drafter_replicas}
+        self._wanted = Counter(target=settings.targets, drafter=settings.drafter_replicas)
         self._router = router
         self._replicas: list[Replica] = []
         self._started = False
@@ -39,8 +40,8 @@ class _Cluster:
     async def healthy(self) -> bool:
         """First true when every replica is ready, and from then on while there is a target."""
         replicas = await self.replicas()
-        ready = [replica.role for replica in replicas if replica.ready]
-        self._started |= all(ready.count(role) >= count for role, count in self._wanted.items())
+        ready = Counter[str](replica.role for replica in replicas if replica.ready)
+        self._started |= ready >= self._wanted
         return self._started and any(replica.role == "target" for replica in replicas)
 
 

@@ -1,4 +1,4 @@
-"""`paceline serve`: start or join Ray, run the application, and on a signal leave nothing behind."""
+"""`paceline serve`: start or join Ray, serve, and on a signal leave nothing behind."""
 
 import contextlib
 import logging
@@ -22,6 +22,13 @@ logger = logging.getLogger(__name__)
 
 _NAME = "paceline"
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only small messages pass through Ray.
+_PRIVATE_RAY_TUNING = {
+    "HF_HUB_OFFLINE": "1",  # The launcher has fetched the files, so replicas need not ask again.
+    "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+}
 
 
 def run(settings: Settings, host: str, port: int, address: str | None, api_key: str | None) -> None:
@@ -56,8 +63,7 @@ def _interrupt_on_signals() -> None:
 def _private_ray() -> Iterator[None]:
     # Under /tmp, since Ray's socket paths overflow in a deeper folder.
     with tempfile.TemporaryDirectory(prefix="pl", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        # The files are on disk by now, so replicas need not ask the hub again.
-        os.environ.update(private_ray_environment(Path(folder)), HF_HUB_OFFLINE="1")
+        os.environ.update(_PRIVATE_RAY_TUNING | private_ray_environment(Path(folder)))
         import ray
 
         try:

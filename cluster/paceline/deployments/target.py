@@ -41,7 +41,7 @@ class Target:
         self._service.link = LocalLink(drafter) if drafter else None
 
     async def generate(self, request: Request, wish: Wish) -> AsyncIterator[list[Commit]]:
-        """The request starts on the latest link, and moves if its own lease is on another drafter."""
+        """A request starts on the latest link, and moves if its lease is on another drafter."""
         lease = None
         if self._leases and wish.mode != "off":
             lease = asyncio.create_task(self._leases.hold(partial(self._use, request.id)))

@@ -51,7 +51,8 @@ class Completion:
         return Delta("".join(delta.text for delta in deltas), token_ids, deltas[-1].finish_reason)
 
     def _read(self, commits: list[Commit]) -> Delta:
-        text, token_ids, finish_reason = "", [], None
+        text, finish_reason = "", None
+        token_ids: list[int] = []
         for commit in commits:
             kept = 0
             while kept < len(commit.tokens) and not self._scanner.stopped:

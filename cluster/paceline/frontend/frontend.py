@@ -38,7 +38,7 @@ class Frontend:
         limit = self.models.max_model_len
         if len(text) > limit * self.tokenizer.longest_token:  # Not worth the time to tokenise.
             raise PacelineError(
-                f"the prompt has {len(text)} characters, far beyond the context limit of {limit} tokens"
+                f"the prompt has {len(text)} characters, too many for a context of {limit} tokens"
             )
         return self.tokenizer.encode(text, add_special_tokens)
 
@@ -78,7 +78,7 @@ class Frontend:
             raise PacelineError("the prompt is empty")
         if prompt >= limit:
             raise PacelineError(
-                f"the prompt has {prompt} tokens, which leaves no room in the context limit of {limit}"
+                f"the prompt has {prompt} tokens, which leaves no room in a context of {limit}"
             )
         if asked is not None and prompt + asked > limit:
             raise PacelineError(

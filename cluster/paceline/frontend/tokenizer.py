@@ -14,7 +14,7 @@ from paceline_workers.errors import PacelineError
 
 
 class Tokenizer:
-    """Uses transformers' template engine but not its tokenizer classes, which would import torch."""
+    """Uses transformers' template engine, but not its tokenizer classes, which load torch."""
 
     def __init__(self, folder: Path, template_options: Mapping[str, Any] | None = None) -> None:
         path = folder / "tokenizer.json"
@@ -37,6 +37,12 @@ class Tokenizer:
         self._variables = {**special, **(template_options or {})}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # A command line in another encoding.
+            raise PacelineError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
         # The batch form lets other threads run meanwhile.
         (encoding,) = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens

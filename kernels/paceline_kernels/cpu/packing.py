@@ -17,7 +17,7 @@ def pack(weight: Tensor, dtype: torch.dtype | None, gated: bool) -> Tensor:
     """The bytes of a matrix in a float type, or in Q8_0 if `dtype` is None (see core/core.h)."""
     halves = weight.unflatten(0, (2 if gated else 1, -1))
     padded = functional.pad(halves, (0, 0, 0, -halves.shape[1] % PANEL))
-    panels = padded.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten(0, 1)
+    panels: Tensor = padded.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten(0, 1)
     if dtype is not None:
         return panels.mT.to(dtype).flatten().view(torch.uint8)
     # A piece at a time, so that the float32 intermediates stay in cache.

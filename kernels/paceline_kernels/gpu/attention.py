@@ -14,7 +14,7 @@ NUM_WARPS = 4
 _VARYING = ["positions", "enters", "exits", "starts", "cached_lengths", "tables", "table_width"]
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=_VARYING)  # type: ignore[untyped-decorator]
 def tree_attention_kernel(
     queries: tl.tensor,
     keys: tl.tensor,

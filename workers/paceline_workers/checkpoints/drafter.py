@@ -30,6 +30,7 @@ class DrafterConfig(Description):
     """The block row that drafts the token after the anchor. Fixed by training."""
     mask_token_id: NonNegativeInt
     num_target_layers: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: NonNegativeFloat = 0.0
@@ -60,21 +61,36 @@ class DrafterCheckpoint:
                 f"{self.weights.source} lists {len(self.config.masks)} layer types "
                 f"for {self.config.stack.num_hidden_layers} layers"
             )
+        self._check_heads()
         optional = ["embed_tokens.weight", "lm_head.weight", "d2t", f"{CONFIDENCE}.bias"]
         self.weights.check(self._shapes(target.vocab_size), optional)
 
+    def _check_heads(self) -> None:
+        config, source = self.config, self.weights.source
+        for key, name in (
+            ("markov_rank", MARKOV_IN),
+            ("enable_confidence_head", f"{CONFIDENCE}.weight"),
+        ):
+            value = getattr(config, key)
+            if bool(value) != (name in self.weights):
+                verb = "lacks" if value else "has"
+                raise PacelineError(
+                    f"{source} {verb} the tensor {self.weights.spell(name)}, but {key} is {value}"
+                )
+
     def _misfit(self, target: TargetConfig) -> str | None:
-        config, layers = self.config, target.stack.num_hidden_layers
-        if config.stack.hidden_size != target.stack.hidden_size:
-            return f"its width is {config.stack.hidden_size} and the target's {target.stack.hidden_size}"
+        config, width = self.config, self.config.stack.hidden_size
+        layers, vocab = target.stack.num_hidden_layers, target.vocab_size
+        if width != target.stack.hidden_size:
+            return f"its width is {width} and the target's {target.stack.hidden_size}"
         if max(config.taps) > layers:
-            return f"it taps the output of layer {max(config.taps) - 1} and the target has {layers} layers"
+            return f"it taps layer {max(config.taps) - 1} and the target has {layers} layers"
         if config.num_target_layers not in (None, layers):
-            return (
-                f"its num_target_layers is {config.num_target_layers} and the target has {layers}"
-            )
-        if config.mask_token_id >= target.vocab_size:
-            return f"its mask id is {config.mask_token_id} and the target has {target.vocab_size} tokens"
+            return f"num_target_layers is {config.num_target_layers} and the target has {layers}"
+        if config.vocab_size not in (None, vocab):
+            return f"its vocabulary has {config.vocab_size} tokens and the target's {vocab}"
+        if config.mask_token_id >= vocab:
+            return f"its mask id is {config.mask_token_id} and the target has {vocab} tokens"
         return None
 
     def _shapes(self, vocab_size: int) -> Shapes:

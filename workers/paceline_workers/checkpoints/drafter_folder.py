@@ -52,9 +52,12 @@ def read_folder(folder: Path) -> DrafterCheckpoint:
         "first_row": 0 if from_anchor else 1,
     }
     defaults = {} if deepspec else {"block_size": 16}
-    return DrafterCheckpoint(
-        parse(DrafterConfig, defaults | config | resolved, source), open_safetensors(folder)
-    )
+    weights = open_safetensors(folder)
+    if "d2t" in weights:  # In folders it holds offsets, where GGUF's holds ids.
+        raise PacelineError(
+            f"{folder} has a reduced vocabulary (d2t), which is only read from GGUF"
+        )
+    return DrafterCheckpoint(parse(DrafterConfig, defaults | config | resolved, source), weights)
 
 
 def _is_deepspec(config: Mapping[str, Any], source: Path) -> bool:

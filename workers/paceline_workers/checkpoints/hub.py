@@ -13,7 +13,7 @@ _TEXT_FILES = ["*.json", "*.jinja"]
 
 
 def locate(ref: str, weights: bool = True) -> Path:
-    """A local folder or file as it is, or a hub id downloaded. A model's own code is never fetched."""
+    """A local folder or file, or a hub id downloaded. A model's own code is never fetched."""
     path = Path(ref).expanduser()
     if ref and path.exists():
         return path

@@ -12,7 +12,7 @@ from paceline_workers.models.layers import Builder, DecoderLayer, Embedding
 
 
 class TargetModel:
-    """Tap `t` is the residual stream entering layer `t`; the last is the stream leaving the stack."""
+    """Tap `t` is the residual stream entering layer `t`; the last leaves the stack."""
 
     def __init__(
         self,

@@ -125,7 +125,7 @@ class TargetEngine:
     def _walk(
         self, sequence: Sequence, offered: Draft | None, logits: Tensor
     ) -> tuple[list[int], Commit]:
-        """From the anchor, choose a token and follow the child that holds it, while there is one."""
+        """From the anchor, choose a token and follow the child that holds it, if any does."""
         draft, start = offered or NO_DRAFT, sequence.cached
         edges = zip(draft.parents[1:], draft.tokens, strict=True)
         children = {edge: node for node, edge in enumerate(edges, start=1)}

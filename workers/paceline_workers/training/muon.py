@@ -15,7 +15,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     a, b, c = _NEWTON_SCHULZ
-    x = matrix / matrix.norm().clamp(min=1e-12)
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-12)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -26,7 +26,7 @@ class Recipe:
     draft_vocab_size: int = 6144
     markov_rank: int = 128
     window: int = 256
-    """Positions that a row sees. Training meets every distance, so long prompts hold no surprise."""
+    """Positions that a row sees. Training covers them all, so long prompts draft as well."""
     answers_per_step: int = 14
     anchors_per_answer: int = 48
     learning_rate: float = 0.006

@@ -111,7 +111,7 @@ class Trainer:
         self.student.zero_grad()
         for index in self._lengths.multinomial(count, generator=generator).tolist():
             loss = self._loss(self._corpus.read(self._training[index]), generator)[0] / count
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
 

@@ -1,0 +1,103 @@
+"""The front end and HTTP API over an in-process target, on a loopback port and without Ray."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+import time
+
+import httpx2
+import uvicorn
+
+from paceline.config import Settings
+from paceline.engines import load_colocated
+from paceline.frontend.frontend import Frontend
+from paceline.http.api import create_app
+from paceline.models import resolve_models
+from paceline.router.router import Replica, plan_load
+from paceline.service import TargetService
+from paceline_workers.link.local import LocalLink
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    def __init__(self, api_key=None, **settings):
+        self.settings, self.api_key = Settings(**settings), api_key
+        self.models = resolve_models(self.settings)
+        self.engine, self.drafter = load_colocated(self.settings, self.models)
+        self.socket = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
+        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.uvicorn = None
+
+    def __enter__(self):
+        self.thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
+        self.thread.start()
+        eventually(lambda: self.uvicorn and self.uvicorn.started)
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.uvicorn.should_exit = True
+        self.thread.join()
+
+    async def _serve(self):
+        async def plan(load):
+            return plan_load(load)
+
+        self.service = TargetService(self.engine, self.settings, plan)
+        self.service.link = self.drafter and LocalLink(self.drafter)
+        self.frontend = Frontend(self.models, self.service.generate)
+        app = create_app(self.frontend, self, self.api_key)
+        self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+        await self.uvicorn.serve([self.socket])
+        self.service.close()
+
+    async def replicas(self):
+        return [Replica("target", "t", "n", 1, self.service.requests)]
+
+    async def healthy(self):
+        return self.service.failure is None
+
+    @contextlib.contextmanager
+    def drafting_with(self, link):
+        usual, self.service.link = self.service.link, link
+        try:
+            yield
+        finally:
+            self.service.link = usual
+
+    def complete(self, prompt, mode="auto", budget=None, **fields):
+        """One greedy completion, checked to be the same streamed and not."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
+        body["speculation"] = {"mode": mode, "budget": budget, "trace": True}
+        response = self.http.post("/v1/completions", json=body)
+        assert response.status_code == 200, response.text
+        whole = response.json()
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = events(self.http.post("/v1/completions", json=body | streaming))
+        (choice,), pieces = whole["choices"], [chunk["choices"][0] for chunk in chunks]
+        assert "".join(piece["text"] for piece in pieces) == choice["text"]
+        assert [token for piece in pieces for token in piece["token_ids"]] == choice["token_ids"]
+        assert [piece["finish_reason"] for piece in pieces][::-1] == [choice["finish_reason"]] + [
+            None
+        ] * (len(pieces) - 1)
+        assert last["usage"] == whole["usage"]
+        assert mode == "auto" or last["speculation"] == whole["speculation"]
+        summary = whole["speculation"]
+        assert whole["usage"]["completion_tokens"] == 1 + summary["rounds"] + summary["accepted"]
+        return choice | {"usage": whole["usage"]}, summary
+
+
+def events(response):
+    *data, done, nothing = response.text.split("\n\n")
+    assert (done, nothing) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in data]

@@ -1,0 +1,113 @@
+"""The commands, as a user types them."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from paceline import cli
+from paceline.prompts import BUILT_IN, read_prompts
+from tests.cluster.harness import Server
+from tests.support import DSPARK, GREEDY, PROMPT, TINY
+
+IDS = ",".join(map(str, PROMPT))
+
+
+@pytest.fixture
+def paceline(monkeypatch, capsys):
+    """Runs a command. Returns its output, or the message that it exits with."""
+    monkeypatch.setattr(cli, "configure_logging", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_generate(paceline):
+    options = ["--drafter", DSPARK, "--dtype", "float32", "--max-tokens", 20, "--prompt-ids", IDS]
+    reply = json.loads(
+        paceline("generate", TINY, *options, "--speculation", "tree", "--budget", 5, "--json")
+    )
+    assert reply["choices"][0]["token_ids"] == GREEDY[:20]
+    assert len(reply["speculation"]["trace"][0]["tokens"]) == 5
+    assert paceline("generate", TINY, *options) == reply["choices"][0]["text"] + "\n"
+
+
+def check_runs(path, modes, concurrencies):
+    runs = json.loads(path.read_text())["runs"]
+    assert [(run["concurrency"], run["mode"]) for run in runs] == [
+        (c, m) for c in concurrencies for m in modes
+    ]
+    for run in runs:
+        assert run["texts_agreeing"] == run["requests"] == max(12, run["concurrency"])
+        assert run["tokens_per_second"] > 0
+        assert run["mode"] != "off" or run["tokens_per_round"] == run["ratio_to_plain"] == 1
+        assert run["mode"] != "tree:7" or run["tokens_per_round"] > 1
+
+
+def test_bench(paceline, tmp_path):
+    options = ["--max-tokens", 24, "--concurrency", "1,16", "--json", tmp_path / "runs.json"]
+    assert "tree:7" in paceline("bench", TINY, *options)
+    check_runs(tmp_path / "runs.json", ["off", "chain:3", "tree:7", "auto"], [1, 16])
+
+
+def test_bench_against_a_server(paceline, tmp_path):
+    with Server(model=TINY, drafter="lookup") as server:
+        options = ["--modes", "off,tree:7", "--temperature", 0.05, "--max-tokens", 24]
+        paceline("bench", "--url", f"{server.url}/v1", *options, "--json", tmp_path / "runs.json")
+        assert "answered 404" in paceline("bench", "other", "--url", server.url)
+    check_runs(tmp_path / "runs.json", ["off", "tree:7"], [1])
+
+
+def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
+    out = tmp_path / "my drafter.gguf"
+    paceline("train", TINY, "--prompts", BUILT_IN, "--out", out, "--max-tokens", 24, "--epochs", 30)
+    assert list(tmp_path.iterdir()) == [out]
+    options = ["--prompt", read_prompts(BUILT_IN)[0].prompt, "--max-tokens", 24, "--json"]
+    reply = json.loads(
+        paceline(
+            "generate", TINY, "--drafter", out, "--speculation", "chain", "--budget", 5, *options
+        )
+    )
+    assert reply["speculation"]["accepted"] >= 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "/no/such/model", "--prompt", "a"], "not an existing file or folder"),
+        (["serve", "/no/such/model", "--address", "127.0.0.1:1"], "not an existing file or folder"),
+        (["generate", f"{TINY}/config.json", "--prompt", "a"], "must be a Hugging Face folder"),
+        (["generate", TINY, "--drafter", TINY, "--prompt", "a"], "Qwen3ForCausalLM"),
+        (["generate", TINY], "exactly one of"),
+        (["generate", TINY, "--prompt-ids", "1,,2"], "whole numbers"),
+        (["generate", TINY, "--prompt-ids", "999"], "token id 999"),
+        (["generate", TINY, "--prompt", "caf\udce9"], "not valid Unicode"),
+        (["generate", TINY, "--prompt", "a", "--temperature", "nan"], "temperature"),
+        (["bench", TINY, "--modes", "tree:x"], "'tree:x'"),
+        (["bench", TINY, "--concurrency", "0"], "--concurrency"),
+        (["bench", TINY, "--json", "/no/such/runs.json"], "cannot write"),
+        (["bench", "--url", "http://127.0.0.1:1", "--dtype", "float32"], "--dtype is the server's"),
+        (["train", TINY, "--prompts", "/no/such.jsonl", "--out", "a.gguf"], "cannot read"),
+        (["train", TINY, "--prompts", BUILT_IN, "--out", "a.bin"], "must end in .gguf"),
+    ],
+)
+def test_a_mistake_is_one_line(paceline, arguments, cause):
+    message = paceline(*arguments)
+    assert message.startswith("paceline: ")
+    assert cause in message
+    assert "\n" not in message
+
+
+def test_a_busy_port(paceline):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            paceline("serve", TINY, "--port", port)
+            == f"paceline: cannot listen on 127.0.0.1:{port}: Address already in use"
+        )

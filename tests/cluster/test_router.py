@@ -1,0 +1,100 @@
+"""The policy on made-up machines, and the router's memory."""
+
+import asyncio
+
+from hypothesis import given, strategies
+
+from paceline.router import router
+from paceline.router.acceptance import EXPECTED_ACCEPTANCE, Acceptance
+from paceline.router.policy import Costs, Demand, Wish, choose_plans
+from paceline.router.router import Load, Replica, Router, plan_load
+from paceline_workers.requests import Plan, Round
+
+CPU = Costs({1: 0.0086, 2: 0.0088, 4: 0.0102, 8: 0.0156, 16: 0.0267, 32: 0.052}, draft=0.001)
+GPU = Costs({1: 0.010, 64: 0.0105, 128: 0.012, 256: 0.022}, draft=0.00002)
+
+
+def plan(costs, requests=1, acceptance=0.6):
+    return choose_plans(costs, [Demand(Wish(), acceptance)] * requests)[0]
+
+
+def test_budgets_shrink_as_load_grows():
+    for costs, loads in ((CPU, (1, 2, 64)), (GPU, (1, 64, 1024))):
+        alone, busy, full = (plan(costs, requests) for requests in loads)
+        assert alone.budget > busy.budget > full.budget == 0
+        assert (alone.mode, full.mode) == ("tree", "off")
+
+
+def test_dear_rows_make_a_chain():
+    assert plan(GPU, requests=128, acceptance=0.8).mode == "chain"
+
+
+def test_drafting_stops_when_it_does_not_pay():
+    assert plan(CPU, acceptance=0.02) == Plan()
+    assert plan(Costs(CPU.steps, draft=0.03)) == Plan()
+
+
+def test_rows_go_to_the_request_that_accepts_them():
+    good, poor = choose_plans(CPU, [Demand(Wish(), 0.9), Demand(Wish(), 0.15)])
+    assert good.budget > 3
+    assert poor.mode == "off"
+
+
+def test_a_fixed_tree_counts_as_load():
+    crowded = choose_plans(GPU, [Demand(Wish("tree", 255), 0.6), Demand(Wish(), 0.6)])[1]
+    assert crowded.prices[0] > plan(GPU, requests=2).prices[0]
+
+
+wishes = strategies.builds(
+    Wish,
+    strategies.sampled_from([None, "off", "chain", "tree"]),
+    strategies.none() | strategies.integers(0, 255),
+)
+curves = strategies.lists(strategies.floats(1e-4, 1), min_size=2, max_size=6).map(
+    lambda seconds: {2**index: each for index, each in enumerate(seconds)}
+)
+
+
+@given(
+    curves,
+    strategies.lists(
+        strategies.builds(Demand, wishes, strategies.floats(0, 1)), min_size=1, max_size=6
+    ),
+)
+def test_wishes_are_honoured_on_any_curve(curve, demands):
+    for demand, chosen in zip(demands, choose_plans(Costs(curve, 0.001), demands), strict=True):
+        wish = demand.wish
+        if wish.mode == "off":
+            assert chosen == Plan()
+        elif wish.mode:
+            assert (chosen.mode, chosen.prices, chosen.patient) == (wish.mode, (), True)
+            assert chosen.budget >= 1 if wish.budget is None else chosen.budget == wish.budget
+        else:
+            assert (
+                len(chosen.prices) == chosen.budget <= (255 if wish.budget is None else wish.budget)
+            )
+            assert list(chosen.prices) == sorted(chosen.prices)
+
+
+def test_a_useless_drafter_is_dropped_and_later_tried_again():
+    seen, modes = Acceptance(fade=0.97), []
+    for _ in range(300):
+        modes.append(
+            plan(Costs(CPU.steps, draft=0.002), acceptance=seen.estimate(EXPECTED_ACCEPTANCE)).mode
+        )
+        seen.observe(Round(modes[-1], 0, 0, [], [-1], accepted=0, missed=True))
+    assert modes[0] != "off"
+    assert 0 < sum(mode != "off" for mode in modes[100:]) < 100
+
+
+def test_waiting_requests_get_no_rows():
+    demands = {name: Demand(Wish(), 0.6) for name in "abc"}
+    assert plan_load(Load(CPU, demands, 1, 0.6)).by_request == {"a": plan(CPU)}
+
+
+def test_a_silent_replica_is_forgotten(monkeypatch):
+    central, replica = Router(), Replica("drafter", "d", "node", 1, 0)
+    asyncio.run(central.report(replica))
+    assert asyncio.run(central.replicas()) == [replica]
+    monkeypatch.setattr(router, "_GONE_AFTER_SECONDS", -1)
+    assert asyncio.run(central.replicas()) == []

@@ -1,0 +1,104 @@
+"""From settings to models, back ends and GPUs."""
+
+import math
+
+import pytest
+import torch
+
+from paceline import PacelineError, Settings, engines
+from paceline.config import read_settings
+from paceline.deployments.placement import gpu_shares
+from paceline.models import Models, resolve_models
+from paceline_kernels import select
+from paceline_workers.requests import Request
+from tests.support import DSPARK, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
+
+PAIR = Models("target", "drafter", False, (1,), 64, {})
+
+
+def load(**values):
+    settings = Settings(model=TINY, **values)
+    return engines.load_target(settings, resolve_models(settings), gpu_share=0)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"max_num_seq": 1}, "max_num_seq: this option is unknown"),
+        ({"tensor_parallel_size": 2}, "2 is not supported"),
+        ({"placement": "colocated", "drafters": 2}, "placement is colocated"),
+        ({"drafter": "none", "drafter_gpus": 0.5}, "drafter is none"),
+        ({"max_model_len": 513}, "allows 512"),
+        ({"drafter": "none+lookup"}, "must follow a block drafter"),
+        ({"kv_cache_memory_bytes": 1000}, "lower max_model_len"),
+    ],
+)
+def test_refused_settings(values, cause):
+    with pytest.raises(PacelineError, match=cause):
+        load(**read_settings(values).model_dump(exclude_unset=True))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "expected"),
+    [
+        (None, (None, True)),
+        ("default", (None, True)),
+        ("lookup", (None, True)),
+        ("none", (None, False)),
+        (DSPARK, (DSPARK, False)),
+        (f"{DSPARK}+lookup", (DSPARK, True)),
+    ],
+)
+def test_drafter_names(drafter, expected):
+    models = resolve_models(Settings(model=TINY, drafter=drafter))
+    assert (models.block_drafter, models.lookup) == expected
+
+
+@pytest.mark.skipif(not select.has_native_core(), reason="the native core is not built")
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, (torch.float16, True)),
+        ({"dtype": "float32"}, (torch.float32, False)),
+        ({"quantization": "none"}, (torch.float32, False)),
+        ({"dtype": "bfloat16"}, (torch.bfloat16, False)),
+        ({"dtype": "float32", "quantization": "q8_0"}, (torch.float32, True)),
+    ],
+)
+def test_cpu_precision(values, expected):
+    backend = load(**values).model.backend
+    assert (backend.dtype, backend.quantized) == expected
+
+
+def test_without_the_native_core_the_reference_runs(monkeypatch, caplog):
+    for module in (select, engines):
+        monkeypatch.setattr(module, "has_native_core", lambda: False)
+    assert tokens_of(run(load(), Request("a", PROMPT, 16))) == GREEDY[:16]
+    assert "native CPU core is not built" in caplog.text
+
+
+def test_gpu_shares():
+    assert gpu_shares(Settings(), PAIR, gpus=0) == (0, 0)
+    assert gpu_shares(Settings(), PAIR, gpus=1) == (0.75, 0.25)
+    assert gpu_shares(Settings(targets=3), PAIR, gpus=4) == (1, 1)
+    assert gpu_shares(Settings(placement="colocated"), PAIR, gpus=1) == (1, 0)
+    assert gpu_shares(Settings(target_gpus=0.5, drafter_gpus=0), PAIR, gpus=1) == (0.5, 0)
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 8])
+def test_every_replica_fits_on_a_card(gpus):
+    for targets in range(1, 10):
+        for drafters in range(1, 5):
+            target, drafter = gpu_shares(Settings(targets=targets, drafters=drafters), PAIR, gpus)
+            if gpus > targets:
+                assert (target, math.floor(1 / drafter) * (gpus - targets) >= drafters) == (1, True)
+            else:
+                assert (
+                    math.ceil(targets / gpus) * target + math.ceil(drafters / gpus) * drafter
+                    <= 1.0001
+                )
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs" / "serving.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []

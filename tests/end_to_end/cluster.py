@@ -1,0 +1,75 @@
+"""A real cluster in a child process, on loopback."""
+
+import contextlib
+import ipaddress
+import socket
+import subprocess
+import sys
+
+import httpx2
+import psutil
+
+from tests.cluster.harness import eventually
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class Cluster:
+    def __init__(self, log, command, port, environment=None):
+        self.log, self.url = log, f"http://127.0.0.1:{port}"
+        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        with log.open("w") as output:
+            self.process = psutil.Popen(
+                command, stdout=output, stderr=subprocess.STDOUT, env=environment
+            )
+
+    @classmethod
+    def serve(cls, log, *arguments):
+        port = free_port()
+        return cls(
+            log, [sys.executable, "-m", "paceline", "serve", *arguments, "--port", str(port)], port
+        )
+
+    def __enter__(self):
+        try:
+            eventually(self._healthy, seconds=240)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        print(self.log.read_text())
+        self.http.close()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in self.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
+
+    def _healthy(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(httpx2.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def processes(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def replicas(self):
+        return self.http.get("/v1/cluster").json()
+
+    def requests_held(self):
+        return [replica["requests"] for pool in self.replicas().values() for replica in pool]
+
+    def check_listeners(self):
+        listeners = [
+            ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
+            for process in self.processes()
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert len(listeners) > 5
+        assert [address for address in listeners if not address.is_loopback] == []

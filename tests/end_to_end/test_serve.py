@@ -1,0 +1,137 @@
+"""`paceline serve` and `serve run` on real Ray. The tests of `serve` share a cluster, in order."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from paceline.deployments.loopback import private_ray_environment
+from tests.cluster.harness import eventually
+from tests.end_to_end.cluster import Cluster, free_port
+from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
+
+STORY = [{"role": "user", "content": "Write a long story about a clockmaker."}]
+ENDLESS = {
+    "messages": STORY,
+    "max_tokens": 8000,
+    "ignore_eos": True,
+    "speculation": {"mode": "tree", "budget": 3},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    options = ["--max-num-seqs", "2", "--max-queued-requests", "0"]
+    with Cluster.serve(tmp_path_factory.mktemp("serve") / "log", SMOL, *options) as cluster:
+        yield cluster
+
+
+def chat(cluster, mode, max_tokens, after_first=lambda: None):
+    """Stream a story with the real client. Returns its text and its account of speculation."""
+    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0) as client:
+        stream = client.chat.completions.create(
+            model=SMOL,
+            messages=STORY,
+            temperature=0,
+            max_tokens=max_tokens,
+            stream=True,
+            extra_body={"speculation": {"mode": mode, "budget": 7}, "ignore_eos": True},
+        )
+        chunks = [next(stream), next(stream)]
+        after_first()
+        chunks += stream
+    assert chunks[-1].choices[0].finish_reason == "length"
+    return "".join(chunk.choices[0].delta.content for chunk in chunks), chunks[-1].speculation
+
+
+@pytest.fixture(scope="module")
+def plain(cluster):
+    return chat(cluster, "off", 200)[0]
+
+
+def test_drafts_come_from_another_process(cluster, plain):
+    (target,), (drafter,) = cluster.replicas()["targets"], cluster.replicas()["drafters"]
+    assert {target["pid"], drafter["pid"]} < {process.pid for process in cluster.processes()}
+    assert target["rank_pids"] == [target["pid"]] != [drafter["pid"]]
+    for mode in ("chain", "tree", "auto"):
+        text, summary = chat(cluster, mode, 200)
+        assert text == plain
+        assert summary["accepted"] > 20
+        assert mode == "auto" or summary["rounds_by_mode"][mode] == summary["rounds"]
+
+
+def test_every_listener_is_on_loopback(cluster):
+    cluster.check_listeners()
+
+
+def test_a_full_server_refuses_and_clients_that_hang_up_free_both_sides(cluster):
+    eventually(lambda: cluster.requests_held() == [0, 0])
+    post = ("POST", "/v1/chat/completions")
+    streamed = {"json": ENDLESS | {"stream": True}}
+    with cluster.http.stream(*post, **streamed), cluster.http.stream(*post, **streamed):
+        eventually(lambda: cluster.requests_held() == [2, 2])
+        refused = cluster.http.request(*post, **streamed)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+    eventually(lambda: cluster.requests_held() == [0, 0], seconds=20)
+    with pytest.raises(httpx2.ReadTimeout):
+        cluster.http.request(*post, json=ENDLESS, timeout=3)
+    eventually(lambda: cluster.requests_held() == [0, 0], seconds=20)
+
+
+def test_a_dead_drafter_costs_only_speed_until_it_is_replaced(cluster, plain):
+    (drafter,) = cluster.replicas()["drafters"]
+    text, summary = chat(cluster, "tree", 200, lambda: os.kill(drafter["pid"], signal.SIGKILL))
+    assert text == plain
+    assert summary["rounds_by_mode"]["tree"] > 0 < summary["rounds_by_mode"]["off"]
+    assert cluster.http.get("/health").status_code == 200
+    assert chat(cluster, "auto", 200)[0] == plain
+    eventually(lambda: chat(cluster, "tree", 40)[1]["accepted"], seconds=120)
+    eventually(
+        lambda: [each["pid"] != drafter["pid"] for each in cluster.replicas()["drafters"]] == [True]
+    )
+
+
+def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):
+    processes = cluster.processes()
+    assert chat(cluster, "tree", 200, cluster.process.terminate)[0] == plain
+    assert cluster.process.wait(timeout=60) == 0
+    alive = psutil.wait_procs(processes[1:], timeout=5)[1]
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_serve_run_with_colocated_engines(tmp_path):
+    port = free_port()
+    config = {
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "applications": [
+            {
+                "import_path": "paceline.app:build",
+                "args": {
+                    "model": TINY,
+                    "drafter": DSPARK,
+                    "dtype": "float32",
+                    "placement": "colocated",
+                },
+            }
+        ],
+    }
+    (tmp_path / "serve.yaml").write_text(json.dumps(config))
+    command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        environment = os.environ | private_ray_environment(Path(home)) | {"RAY_ADDRESS": "local"}
+        with Cluster(tmp_path / "log", command, port, environment) as cluster:
+            body = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
+            reply = cluster.http.post(
+                "/v1/completions", json=body | {"speculation": {"mode": "tree", "budget": 7}}
+            ).json()
+            assert reply["choices"][0]["token_ids"] == GREEDY[:16]
+            assert reply["speculation"]["accepted"] > 0
+            assert cluster.replicas()["drafters"] == []
+            cluster.check_listeners()

@@ -1,0 +1,143 @@
+"""The default model with its packaged drafter: drafts never change the text.
+
+The inputs here are those that show faults that speculative servers are prone to.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline_workers.link.local import LocalLink
+from tests.cluster.harness import Server
+from tests.support import SMOL, ReplayLink
+
+STORY = [{"role": "user", "content": "Write a short story about a clockmaker."}]
+COUNT = "1, 2, 3, 4, 5, 6,"
+DRAFTING = ["chain", "tree"]
+
+
+@pytest.fixture(scope="module")
+def exact():
+    with Server(model=SMOL, dtype="float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    with Server(model=SMOL, max_model_len=256) as server:
+        yield server
+
+
+def token_ids(server, prompt, mode, budget=None, **fields):
+    body = {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
+    reply = server.http.post(
+        "/v1/completions", json=body | {"speculation": {"mode": mode, "budget": budget}}
+    ).json()
+    assert mode == "off" or reply["speculation"]["accepted"] > 0
+    return reply["choices"][0]["token_ids"]
+
+
+def replaying(server, text, count):
+    prompt = server.frontend.text_prompt(text)
+    plain = token_ids(server, prompt, "off", max_tokens=count, ignore_eos=True)
+    return server.drafting_with(ReplayLink(prompt + plain))
+
+
+def test_greedy_tokens_equal_transformers(exact):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    inputs = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        STORY, add_generation_prompt=True, return_tensors="pt"
+    )
+    prompt = exact.frontend.chat_prompt(STORY)
+    assert prompt == inputs["input_ids"][0].tolist()
+    oracle = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    expected = oracle.generate(**inputs, do_sample=False, max_new_tokens=128)[
+        0, len(prompt) :
+    ].tolist()
+    plans = [("off", 0), *((mode, budget) for mode in DRAFTING for budget in (1, 7, 15))]
+    with ThreadPoolExecutor(len(plans)) as pool:
+        for tokens in pool.map(lambda plan: token_ids(exact, prompt, *plan, max_tokens=128), plans):
+            assert tokens == expected
+
+
+def test_modes_agree_on_q8_0(quantized):
+    prompt = quantized.frontend.chat_prompt(STORY)
+    plain = token_ids(quantized, prompt, "off", max_tokens=128)
+    for mode in DRAFTING:
+        assert token_ids(quantized, prompt, mode, 7, max_tokens=128) == plain
+
+
+@pytest.mark.parametrize("name", ["exact", "quantized"])
+def test_a_seed_fixes_the_text_in_every_mode_and_batch(request, name):
+    server = request.getfixturevalue(name)
+    prompt = server.frontend.chat_prompt(STORY)
+
+    def sample(mode, seed):
+        return token_ids(server, prompt, mode, 7, temperature=1, seed=seed, max_tokens=32)
+
+    plain = sample("off", 42)
+    assert [sample(mode, 42) for mode in DRAFTING] == [plain] * 2
+    with ThreadPoolExecutor(8) as pool:
+        crowd = list(pool.map(sample, ["tree", "chain", *["off"] * 6], [42, 42, *range(42, 48)]))
+    assert crowd[:3] == [plain] * 3
+    assert plain not in crowd[3:]
+
+
+@pytest.mark.parametrize("name", ["exact", "quantized"])
+@pytest.mark.parametrize("repeats", [5, 21, 43])
+def test_masks_at_several_lengths_and_context_limits(request, monkeypatch, name, repeats):
+    server, prompt, finite = request.getfixturevalue(name), " red green blue" * repeats, []
+    logits = server.engine.model.logits
+
+    def checked(residual):
+        rows = logits(residual)
+        finite.append(bool(rows.isfinite().all()))
+        return rows
+
+    monkeypatch.setattr(server.engine.model, "logits", checked)
+    plain = token_ids(server, prompt, "off", max_tokens=20)
+    assert [token_ids(server, prompt, mode, 15, max_tokens=20) for mode in DRAFTING] == [plain] * 2
+    assert all(finite)
+
+
+@pytest.mark.parametrize("mode", ["off", *DRAFTING])
+def test_a_stop_string_and_the_length_cap_in_one_block(quantized, mode):
+    with replaying(quantized, COUNT, 16):
+        choice, summary = quantized.complete(COUNT, mode, 15, stop=[", 8"], max_tokens=7)
+    assert (choice["text"], choice["finish_reason"], choice["usage"]["completion_tokens"]) == (
+        " 7",
+        "stop",
+        5,
+    )
+    assert summary["rounds"] == (4 if mode == "off" else 1)
+
+
+def test_no_token_past_the_end_is_sent_or_counted(quantized):
+    with replaying(quantized, COUNT, 40):
+        for count in range(1, 21):
+            plain, _ = quantized.complete(COUNT, "off", max_tokens=count)
+            choice, summary = quantized.complete(COUNT, DRAFTING[count % 2], 20, max_tokens=count)
+            assert choice == plain
+            assert summary["rounds"] == min(count - 1, 1)
+
+
+def test_the_packaged_drafter_alone_pays_even_after_a_long_prompt(exact):
+    from paceline_workers.drafter.engine import DrafterEngine
+
+    assert Path(exact.models.block_drafter).stat().st_size <= 12e6
+    question = "Tom has 12 apples and buys 7 more. How many has he now? Reason step by step."
+    filler = " ".join(f"Day {day} was calm." for day in range(100))
+    with exact.drafting_with(LocalLink(DrafterEngine(exact.drafter.blocks, lookup=False))):
+        for text in (question, f"{filler}\n\n{question}"):
+            prompt = exact.frontend.chat_prompt([{"role": "user", "content": text}])
+            body = {
+                "prompt": prompt,
+                "temperature": 0,
+                "max_tokens": 48,
+                "speculation": {"mode": "tree", "budget": 7},
+            }
+            summary = exact.http.post("/v1/completions", json=body).json()["speculation"]
+            assert summary["accepted"] > 0.6 * summary["rounds"]

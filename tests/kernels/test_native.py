@@ -1,0 +1,110 @@
+"""The native core against the reference, on every instruction set that this processor runs."""
+
+import pytest
+import torch
+from hypothesis import given
+from torch.testing import assert_close
+
+from paceline_kernels.layout import Layout, Segment, chain
+from paceline_kernels.noise import noise_key
+from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
+from paceline_kernels.select import has_native_core
+from tests.kernels.cases import SHAPES, ancestors, attend, trees
+
+if not has_native_core():
+    pytest.skip("the native core is not built: there was no C++ compiler", allow_module_level=True)
+
+from paceline_kernels.cpu import _core
+from paceline_kernels.cpu.backend import NativeBackend
+
+CPU = torch.device("cpu")
+PRECISIONS = [
+    (torch.float32, False),
+    (torch.bfloat16, False),
+    (torch.float16, False),
+    (torch.float16, True),
+]
+
+pytestmark = pytest.mark.parametrize("isa", _core.instruction_sets())
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize(("dtype", "quantized"), PRECISIONS)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated"),
+    [(80, 96, False), (37, 64, False), (1, 60, False), (46, 160, True)],
+)
+def test_linear(isa, dtype, quantized, outputs, inputs, gated):
+    weight, bias = random(outputs, inputs) * inputs**-0.5, None if gated else random(outputs)
+    native, reference = (
+        backend.linear(weight, backend.norm(random(inputs), 1e-5), bias, gated)
+        for backend in (NativeBackend(dtype, quantized, 3, isa), Backend(CPU, dtype, quantized))
+    )
+    tolerance = {"atol": 5e-4 if quantized else 2e-5, "rtol": 0}
+    x = random(200, inputs)
+    x[1] = 0
+    whole = native(x)
+    assert_close(whole, reference(x), **tolerance)
+    assert_close(native(x, torch.ones_like(whole)), reference(x) + 1, **tolerance)
+    for rows in range(1, 19):  # A row's bits do not depend on its company.
+        assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
+
+
+def test_linear_refuses_a_tensor_that_it_would_misread(isa):
+    linear = NativeBackend(torch.float32, False, 1, isa).linear(random(16, 32))
+    for x in (random(2, 31), random(32, 2).T, random(2, 32).half()):
+        with pytest.raises(ValueError, match="expected a contiguous"):
+            linear(x)
+
+
+def test_rms_norm(isa):
+    native, x = NativeBackend(torch.float32, False, 1, isa), random(5, 60)
+    norm = native.norm(random(60), 1e-5)
+    assert_close(native.rms_norm(x, norm), Backend(CPU, torch.float32).rms_norm(x, norm))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention(isa, dtype, shape):
+    # A key that lies on a rounding boundary may be stored one step apart.
+    atol = max(2e-5, torch.finfo(dtype).eps)
+    native = attend(NativeBackend(dtype, False, 2, isa), *shape)
+    assert_close(native, attend(Backend(CPU, dtype), *shape), atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, 5])
+@given(parents=trees)
+def test_a_tree_node_gets_the_bits_of_a_prompt_row(isa, window, parents):
+    backend, context = NativeBackend(torch.float16, False, 2, isa), 27
+    spec = AttentionSpec(3, random(64, 2, 16), window=window)
+    attention = backend.attention(spec, backend.cache(1, 8, 1, 32), 0)
+    qkv = random(context + len(parents), 5 * 32)
+
+    def run(rows, pages, cached, shape):
+        return attention(qkv[rows], Layout([Segment(pages, cached, shape)], CPU))
+
+    run([*range(context)], [0, 1, 2, 3], 0, chain(context))
+    in_tree = run([*range(context, len(qkv))], [0, 1, 2, 3], context, parents)
+    for node in range(len(parents)):
+        rows = [*range(context), *(context + row for row in ancestors(parents, node))]
+        assert torch.equal(in_tree[node], run(rows, [7, 6, 5, 4], 0, chain(len(rows)))[-1])
+
+
+@pytest.mark.parametrize("count", [1, 63, 49152])
+def test_sampling_operators(isa, count):
+    native, reference = NativeBackend(torch.float32, False, 1, isa), Backend(CPU, torch.float32)
+    logits, key = 4 * random(count), noise_key(3, 9)
+    for ids in (None, torch.arange(count, dtype=torch.int32) * 3):
+        noisy = native.add_noise(logits, key, 0.8, ids)
+        assert_close(noisy, reference.add_noise(logits, key, 0.8, ids), atol=1e-5, rtol=0)
+    assert native.argmax(logits) == reference.argmax(logits)
+    for k in (1, 8, 100):
+        (indices, values), expected = (
+            native.top_log_probs(logits, k),
+            reference.top_log_probs(logits, k),
+        )
+        assert indices == expected[0]
+        assert values == pytest.approx(expected[1], abs=1e-4)

@@ -1,0 +1,118 @@
+"""Fixtures' paths, and the small doubles that several test modules share."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from paceline_kernels.select import cpu_backend
+from paceline_workers.checkpoints.formats import open_drafter
+from paceline_workers.checkpoints.target import open_target
+from paceline_workers.drafter.block import BlockDrafter
+from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.link.messages import Draft, DraftReply
+from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.models.target import TargetModel
+from paceline_workers.requests import Plan
+from paceline_workers.target.engine import TargetEngine
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+GOLDEN = DATA / "golden"
+TINY = str(GOLDEN / "target")
+DSPARK = str(GOLDEN / "drafters" / "deepspec_dspark")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_EXPECTED = json.loads((GOLDEN / "target" / "expected.json").read_text())
+PROMPT, GREEDY = _EXPECTED["prompt_ids"], _EXPECTED["greedy_ids"]
+
+OFF = Plan()
+
+
+def chain(budget):
+    return Plan("chain", budget, patient=True)
+
+
+def tree(budget):
+    return Plan("tree", budget, patient=True)
+
+
+def backend(quantized=False):
+    return cpu_backend(torch.float16 if quantized else torch.float32, quantized, threads=2)
+
+
+@cache
+def tiny_target():
+    return open_target(TINY)
+
+
+def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None):
+    target = target or tiny_target()
+    checkpoint = open_drafter(str(ref), target.config)
+    return BlockDrafter(DFlashModel(checkpoint, target, on or backend(), positions, pages))
+
+
+def drafter_engine(ref=DSPARK, lookup=False, **options):
+    return DrafterEngine(block_drafter(ref, **options), lookup)
+
+
+def target_engine(taps=(1, 3, 4), pages=256, max_num_seqs=16, chunk_rows=64, on=None):
+    model = TargetModel(tiny_target(), on or backend(), 512, pages, taps)
+    return TargetEngine(model, max_num_seqs, chunk_rows)
+
+
+def finish(engine):
+    """Step until idle. Returns each request's commits."""
+    commits = {}
+    while engine.sequences:
+        for commit in engine.step():
+            commits.setdefault(commit.request_id, []).append(commit)
+    engine.drafting.flush()
+    return commits
+
+
+def run(engine, request, plan=OFF, link=None):
+    engine.add(request, plan, link)
+    return finish(engine)[request.id]
+
+
+def tokens_of(commits):
+    return [token for commit in commits for token in commit.tokens]
+
+
+def rounds_of(commits):
+    return [commit.round for commit in commits if commit.round]
+
+
+class ReplayLink:
+    """A drafter that knows the whole text, so that long blocks are accepted.
+
+    In a tree it puts a wrong sibling before the right path, so that kept rows must be moved.
+    """
+
+    alive = True
+
+    def __init__(self, text):
+        self.text, self.seen, self.reply = list(text), {}, None
+
+    def send(self, request):
+        drafts = {}
+        for update in request.updates:
+            seen = self.seen[update.request_id] = self.seen.get(update.request_id, 0) + len(
+                update.tokens
+            )
+            if ask := update.ask:
+                decoys = int(ask.branching and ask.budget > 1 and seen < len(self.text))
+                right = self.text[seen : seen + min(ask.budget - decoys, ask.max_depth)]
+                path = [0, *range(1 + decoys, decoys + len(right))][: len(right)]
+                wrong = [self.text[seen] ^ 1] if decoys else []
+                drafts[update.request_id] = Draft(wrong + right, [-1, *[0] * decoys, *path])
+        self.reply = DraftReply(request.round, drafts)
+
+    def receive(self, timeout):
+        reply, self.reply = self.reply, None
+        return reply
+
+    def close(self):
+        self.alive = False

@@ -1,0 +1,27 @@
+"""The repository's own shape."""
+
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def test_kernels_folder_is_not_a_package():
+    """It would shadow Hugging Face's `kernels`, which transformers imports."""
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def imported_with(*modules):
+    code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_launcher_ingress_and_router_do_without_torch():
+    assert "torch" not in imported_with(
+        "paceline.cli", "paceline.app", "paceline.deployments.launch"
+    )
+
+
+def test_nothing_imports_ray_before_it_is_confined():
+    modules = ("paceline.cli", "paceline.local", "paceline.training", "paceline.deployments.launch")
+    assert "ray" not in imported_with(*modules)

@@ -1,0 +1,116 @@
+"""Lookup, prices, batching, and a drafter that runs out of room."""
+
+import math
+
+from hypothesis import given, strategies
+
+from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.lookup import MAX_MATCH, Lookup
+from paceline_workers.drafter.tree import Guess, grow_tree
+from paceline_workers.link.local import LocalLink
+from paceline_workers.link.messages import Ask, DraftRequest, Update
+from paceline_workers.requests import Request
+from tests.support import (
+    GREEDY,
+    PROMPT,
+    chain,
+    drafter_engine,
+    finish,
+    rounds_of,
+    run,
+    target_engine,
+    tokens_of,
+    tree,
+)
+
+
+def look_up(tokens, branching, budget):
+    update = Update("a", tokens, b"", Ask(branching, budget, 99, (), 0, 0))
+    return (
+        DrafterEngine(None, lookup=True)
+        .answer(0, DraftRequest(1, [], [update], "float32"))
+        .drafts["a"]
+    )
+
+
+def test_lookup_continues_the_longest_match():
+    assert look_up([1, 2, 3, 4, 5, 9, 3, 7, 2, 3], False, 3).tokens == [4, 5, 9]
+
+
+def test_lookup_follows_a_loop_past_the_end_of_the_text():
+    assert look_up([0xD800, 150_000, 0xD800], False, 5).tokens == [150_000, 0xD800] * 2 + [150_000]
+
+
+def test_lookup_branches_to_a_shorter_match():
+    tokens, parents = look_up([1, 2, 3, 4, 5, 9, 3, 7, 2, 3], True, 8)
+    assert [token for token, parent in zip(tokens, parents[1:], strict=True) if parent == 0] == [
+        4,
+        7,
+    ]
+
+
+def test_lookup_has_nothing_to_say_after_a_new_token():
+    assert look_up([1, 2, 3], True, 7).tokens == []
+
+
+@given(
+    strategies.lists(strategies.integers(0, 2), min_size=2, max_size=40), strategies.integers(1, 40)
+)
+def test_lookup_matches_a_plain_search(tokens, split):
+    expected = {}
+    for length in range(1, MAX_MATCH + 1):
+        ends = [
+            end
+            for end in range(length, len(tokens))
+            if tokens[end - length : end] == tokens[-length:]
+        ]
+        expected |= {tokens[end]: length for end in ends[-1:]}
+    lookup = Lookup()
+    lookup.extend(tokens[:split])
+    assert dict(lookup.matches(tuple(tokens[split:]))) == expected
+
+
+def test_lookup_adds_to_a_learned_drafter():
+    lookup = Lookup()
+    lookup.extend([*range(20), 77, *range(20)])
+    learned = [Guess(5, math.log(0.3)), Guess(6, math.log(0.2))]
+    guesses = lookup.guesses((), 0, learned)
+    assert [guess.token for guess in guesses] == [77, 5, 6]
+    assert sum(math.exp(guess.log_chance) for guess in guesses) < 1
+
+
+def test_a_tree_grows_only_while_its_nodes_are_worth_their_rows():
+    def source(path, min_chance):
+        return [Guess(1, math.log(0.6)), Guess(2, math.log(0.3))]
+
+    def grow(*prices):
+        return grow_tree(source, Ask(True, len(prices), 9, prices, 0, 0))
+
+    assert grow(0.7, 0.7).tokens == []
+    assert grow(0.1, 0.1, 0.25, 0.25, 0.25) == ([1, 1, 2], [-1, 0, 1, 0])
+    assert grow(0.1, 0.1, 0.35, 0.35) == ([1, 1], [-1, 0, 1])
+
+
+def test_one_drafter_keeps_two_targets_apart():
+    drafter, engines = drafter_engine(), [target_engine(), target_engine()]
+    alone = rounds_of(run(engines[0], Request("a", PROMPT, 40), tree(7), LocalLink(drafter)))
+    other = LocalLink(drafter)
+    engines[1].add(Request("a", PROMPT[::-1], 40), tree(7), other)
+    engines[1].step(), engines[1].step()
+    assert (
+        rounds_of(run(engines[0], Request("a", PROMPT, 40), tree(7), LocalLink(drafter))) == alone
+    )
+    other.close()
+    assert (drafter.requests, drafter.blocks.pool.free) == (0, drafter.blocks.pool.total)
+
+
+def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():
+    for drafter in (drafter_engine(positions=100), drafter_engine(pages=11)):
+        engine, link, long = target_engine(), LocalLink(drafter), Request("long", PROMPT * 7, 100)
+        engine.add(Request("short", PROMPT, 32), chain(7), link)
+        engine.add(long, chain(7), link)
+        commits = finish(engine)
+        assert tokens_of(commits["short"]) == GREEDY[:32]
+        assert all(each.tokens for each in rounds_of(commits["short"])[:-1])
+        assert tokens_of(commits["long"]) == tokens_of(run(engine, long))
+        assert [len(rounds_of(commits["long"])[at].tokens) for at in (0, -10)] == [7, 0]

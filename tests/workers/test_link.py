@@ -1,0 +1,158 @@
+"""The socket between the engines, and what a target does when a drafter is late, wrong or dead."""
+
+import socket
+import struct
+import threading
+import time
+
+import msgpack
+import pytest
+
+from paceline_workers.link.client import SocketLink
+from paceline_workers.link.local import LocalLink
+from paceline_workers.link.messages import Draft, DraftReply
+from paceline_workers.link.server import DraftServer
+from paceline_workers.requests import Plan, Request
+from paceline_workers.target import drafting
+from tests.support import (
+    GREEDY,
+    PROMPT,
+    ReplayLink,
+    chain,
+    drafter_engine,
+    finish,
+    rounds_of,
+    run,
+    target_engine,
+    tokens_of,
+    tree,
+)
+
+REQUEST = Request("a", PROMPT, 64)
+
+
+@pytest.fixture
+def server():
+    server = DraftServer(drafter_engine(), "127.0.0.1")
+    yield server
+    server.close()
+
+
+def frame(payload):
+    return struct.pack(">I", len(payload)) + payload
+
+
+def test_the_socket_gives_the_same_rounds_even_in_pieces(server, monkeypatch):
+    request = Request("a", PROMPT * 30, 30)
+    expected = run(target_engine(), request, tree(7), LocalLink(drafter_engine()))
+    assert run(target_engine(), request, tree(7), SocketLink(server.lease, 5)) == expected
+    monkeypatch.setattr(drafting, "PIECE_BYTES", 5000)
+    assert run(target_engine(), request, tree(7), SocketLink(server.lease, 5)) == expected
+
+
+def test_a_wrong_ticket_is_turned_away(server):
+    with pytest.raises(ConnectionError, match="did not take the ticket"):
+        SocketLink(server.lease._replace(ticket="guess"), 5)
+
+
+@pytest.mark.parametrize("with_ticket", [False, True])
+@pytest.mark.parametrize(
+    "junk", [frame(b"\xc1"), frame(msgpack.packb([1, 2])), b"\xff\xff\xff\xff"]
+)
+def test_junk_ends_only_its_own_connection(server, with_ticket, junk):
+    link = SocketLink(server.lease, 5)
+    with socket.create_connection(server.lease[:2], timeout=20) as other:
+        other.sendall(frame(msgpack.packb(server.lease.ticket)) * with_ticket + junk)
+        assert other.makefile("rb").read() == frame(msgpack.packb(True)) * with_ticket
+    assert rounds_of(run(target_engine(), REQUEST, chain(7), link))[0].accepted == 2
+
+
+def test_a_dead_drafter_means_plain_rounds_until_another_is_attached(server):
+    engine, link = target_engine(), SocketLink(server.lease, 5)
+    unbroken = {r.start: r for r in rounds_of(run(engine, REQUEST, chain(7), link))}
+    engine.add(REQUEST, chain(7), link)
+    commits = engine.step() + engine.step()
+    server.close()
+    commits += engine.step()
+    engine.attach("a", LocalLink(drafter_engine()))
+    commits += finish(engine)["a"]
+    assert tokens_of(commits) == GREEDY
+    assert [each.mode for each in rounds_of(commits)[:3]] == ["chain", "off", "chain"]
+    assert rounds_of(commits)[2] == unbroken[17]  # The new drafter was given the whole context.
+
+
+def stall(server):
+    """Hold the drafter's answers until the returned event is set."""
+    release, answer = threading.Event(), server.engine.answer
+
+    def late(*arguments):
+        release.wait(30)
+        return answer(*arguments)
+
+    server.engine.answer = late
+    return release
+
+
+def test_auto_goes_on_without_a_late_draft_and_drops_it(server):
+    engine, link, release = target_engine(), SocketLink(server.lease, 5), stall(server)
+    engine.add(REQUEST, Plan("chain", 7), link)
+    commits = [commit for _ in range(5) for commit in engine.step()]
+    assert [each.mode for each in rounds_of(commits)] == ["off"] * 4
+    release.set()
+    engine.replan({"a": chain(7)})
+    commits += finish(engine)["a"]
+    assert tokens_of(commits) == GREEDY
+    assert rounds_of(commits)[4].accepted == 7
+
+
+def test_a_named_mode_waits_for_a_late_draft(server):
+    link = SocketLink(server.lease, 5)
+    threading.Timer(0.5, stall(server).set).start()
+    assert {each.mode for each in rounds_of(run(target_engine(), REQUEST, chain(7), link))} == {
+        "chain"
+    }
+
+
+def test_a_named_mode_gives_up_on_a_frozen_drafter(server, monkeypatch):
+    monkeypatch.setattr(drafting, "DEAD_AFTER_SECONDS", 0.2)
+    link, release = SocketLink(server.lease, 5), stall(server)
+    commits = run(target_engine(), REQUEST, chain(7), link)
+    release.set()
+    assert tokens_of(commits) == GREEDY
+    assert not link.alive
+
+
+def test_a_closed_link_frees_the_drafter(server):
+    engine, link = target_engine(), SocketLink(server.lease, 5)
+    engine.add(REQUEST, chain(7), link)
+    engine.step(), engine.step()
+    assert server.engine.requests == 1
+    link.close()
+    deadline = time.monotonic() + 20
+    while server.engine.requests and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert server.engine.requests == 0
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        Draft([999], [-1, 0]),
+        Draft([-1], [-1, 0]),
+        Draft([1], [-1, 1]),
+        Draft([1], [-1, -1]),
+        Draft([1], [0, 0]),
+        Draft([1], [-1]),
+        Draft([], []),
+        Draft([1] * 4, [-1, 0, 0, 0, 0]),
+        Draft([1] * 3, [-1, 0, 1, 2]),
+    ],
+)
+def test_an_unsound_draft_is_dropped(draft):
+    class Unsound(ReplayLink):
+        def send(self, request):
+            self.reply = DraftReply(request.round, {"a": draft})
+
+    commits = run(target_engine(), Request("a", PROMPT, 4), tree(3), Unsound([]))
+    assert tokens_of(commits) == GREEDY[:4]
+    assert not any(each.tokens for each in rounds_of(commits))

@@ -1,0 +1,97 @@
+"""The trainable drafter is the served one, it learns, and it resumes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paceline_workers.checkpoints.drafter import DrafterCheckpoint
+from paceline_workers.checkpoints.weights import Stored, Weights
+from paceline_workers.drafter.block import BlockDrafter, Context
+from paceline_workers.link.local import LocalLink
+from paceline_workers.link.messages import Ask
+from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.training.corpus import Corpus
+from paceline_workers.training.recipe import Recipe, requests_for, taps_for
+from paceline_workers.training.trainer import Trainer
+from tests.support import (
+    PROMPT,
+    TINY,
+    backend,
+    chain,
+    drafter_engine,
+    rounds_of,
+    run,
+    target_engine,
+    tiny_target,
+)
+
+RECIPE = Recipe(
+    answer_tokens=40, epochs=40, draft_vocab_size=128, markov_rank=32, window=20,
+    answers_per_step=2, anchors_per_answer=32,
+)  # fmt: skip
+TAPS = taps_for(tiny_target().config)
+REQUESTS = requests_for([PROMPT, PROMPT[::-1]], TINY, frozenset(), RECIPE)
+
+
+def make_trainer(folder, recipe=RECIPE):
+    corpus = Corpus(folder)
+    missing = [request for request in REQUESTS if request not in corpus]
+    assert sum(corpus.generate(target_engine(TAPS), missing)) == len(missing)
+    return Trainer(tiny_target(), corpus, REQUESTS, recipe, torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    trainer = make_trainer(folder)
+    losses = list(trainer.train())
+    assert losses[-1] < losses[0] / 2
+    return trainer, Corpus(folder).read(REQUESTS[0])
+
+
+def test_the_student_computes_what_the_server_does(trained):
+    trainer, answer = trained
+    student, anchors = trainer.student, torch.tensor([40, 14, 27])
+    previous = answer.tokens[anchors[:, None] + torch.arange(RECIPE.block_size)]
+    logits, confidence = student(answer.features, anchors, previous)
+
+    stored = {name: Stored(name, tuple(t.shape), t.detach) for name, t in student.export().items()}
+    checkpoint = DrafterCheckpoint(student.config, Weights(TINY, stored))
+    checkpoint.check(tiny_target().config)
+    drafter = BlockDrafter(DFlashModel(checkpoint, tiny_target(), backend(), 512, 32))
+    for index, (anchor, *path) in enumerate(previous.tolist()):
+        context = Context()
+        drafter.extend([(context, answer.features[: anchors[index]])])
+        (block,) = drafter.run([(context, anchor, Ask(False, 9, 9, (), 0, 0))])
+        for depth in range(RECIPE.block_size):
+            best = block(tuple(path[:depth]), 0)[0]
+            log_chance, column = logits[index, depth].log_softmax(0).max(0)
+            assert best == (student.token_ids[column], pytest.approx(log_chance.item(), abs=1e-3))
+            chance = confidence[index, depth].sigmoid().item()
+            assert block(tuple(path[:depth]), chance - 1e-3)
+            assert not block(tuple(path[:depth]), chance + 1e-3)
+
+
+def test_the_written_file_drafts_what_it_learned(trained, tmp_path):
+    trainer, _ = trained
+    trainer.export(tmp_path / "drafter.gguf", "test")
+    drafter = drafter_engine(tmp_path / "drafter.gguf")
+    read = drafter.blocks.model.config
+    assert read.model_dump(exclude={"stack"}) == trainer.student.config.model_dump(
+        exclude={"stack"}
+    )
+    rounds = rounds_of(run(target_engine(TAPS), REQUESTS[0], chain(5), LocalLink(drafter)))
+    assert len(rounds) < 39 / 3
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
+    recipe = replace(RECIPE, epochs=5)
+    unbroken, broken = make_trainer(tmp_path / "a", recipe), make_trainer(tmp_path / "b", recipe)
+    losses, steps = list(unbroken.train()), broken.train()
+    next(steps), next(steps)
+    broken.save()
+    resumed = make_trainer(tmp_path / "b", recipe)
+    assert list(resumed.train()) == losses[2:]
+    assert torch.equal(resumed.student.fc.weight, unbroken.student.fc.weight)
+    assert make_trainer(tmp_path / "b", replace(recipe, layers=1)).step == 0
