@@ -12,7 +12,7 @@ from paceline.router.acceptance import Acceptance
 from paceline.router.policy import Costs, Demand, Wish
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline_workers.link.messages import Link
-from paceline_workers.requests import Commit, Plan, Request
+from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.costs import measure_step_costs
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.thread import EngineThread
@@ -20,6 +20,7 @@ from paceline_workers.target.thread import EngineThread
 logger = logging.getLogger(__name__)
 
 _MIN_REPORT_GAP_SECONDS = 0.1
+_TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
 
 @dataclass
@@ -45,6 +46,7 @@ class TargetService:
         self._engine, self._settings = engine, settings
         self._streams: dict[str, _Stream] = {}
         self._acceptance = Acceptance(fade=0.995)
+        self._unproven = Acceptance(fade=1) if engine.model.taps else None
         self._newcomer = Plan()
         self._changed = asyncio.Event()
         self._planning = None
@@ -107,8 +109,24 @@ class TargetService:
                 if commit.round:
                     stream.acceptance.observe(commit.round)
                     self._acceptance.observe(commit.round)
+                    self._watch_drafter(commit.round)
         for request_id, its_commits in by_request.items():
             self._streams[request_id].commits.put_nowait(its_commits)
+
+    def _watch_drafter(self, verified: Round) -> None:
+        """A drafter that fits the target's shapes but not its weights shows only here."""
+        if self._unproven is None or not verified.tokens:
+            return
+        self._unproven.observe(verified)
+        if self._unproven.tries >= _TRIAL_ROUNDS:
+            if self._unproven.hits < _USELESS_ACCEPTANCE * self._unproven.tries:
+                logger.warning(
+                    "Acceptance is near zero: %d of the first %d guesses. The text is unaffected, "
+                    "but the drafter may be for another model, or have a wrong mask id or first row",
+                    self._unproven.hits,
+                    self._unproven.tries,
+                )
+            self._unproven = None
 
     def _fail(self, error: Exception) -> None:
         self.failure = error

@@ -1,10 +1,13 @@
 """The commands, as a user types them."""
 
 import json
+import shutil
 import socket
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from paceline import cli
 from paceline.prompts import BUILT_IN, read_prompts
@@ -111,3 +114,30 @@ def test_a_busy_port(paceline):
             paceline("serve", TINY, "--port", port)
             == f"paceline: cannot listen on 127.0.0.1:{port}: Address already in use"
         )
+
+
+def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
+    paceline, tmp_path, caplog
+):
+    folder, generator = (
+        shutil.copytree(DSPARK, tmp_path / "random"),
+        torch.Generator().manual_seed(0),
+    )
+    tensors = load_file(f"{DSPARK}/model.safetensors")
+    random = {name: torch.randn(each.shape, generator=generator) for name, each in tensors.items()}
+    save_file(random, folder / "model.safetensors")
+    options = [
+        "--dtype",
+        "float32",
+        "--prompt-ids",
+        IDS,
+        "--max-tokens",
+        64,
+        "--speculation",
+        "chain",
+        "--json",
+    ]
+    for drafter, warnings in ((DSPARK, 0), (folder, 1)):
+        reply = json.loads(paceline("generate", TINY, "--drafter", drafter, *options))
+        assert reply["choices"][0]["token_ids"] == GREEDY
+        assert caplog.text.count("Acceptance is near zero") == warnings

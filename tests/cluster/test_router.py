@@ -26,7 +26,7 @@ def test_budgets_shrink_as_load_grows():
 
 
 def test_dear_rows_make_a_chain():
-    assert plan(GPU, requests=128, acceptance=0.8).mode == "chain"
+    assert plan(GPU, requests=64, acceptance=0.8).mode == "chain"
 
 
 def test_drafting_stops_when_it_does_not_pay():

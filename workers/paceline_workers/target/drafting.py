@@ -49,6 +49,10 @@ class _Peer:
         self.link.send(DraftRequest(self.round, self.released, updates, self.feature_type))
         self.released = []
 
+    def flush(self) -> None:
+        if self.released and self.wait(deadline=0) is not None:
+            self.send([])
+
     def wait(self, deadline: float) -> dict[str, Draft] | None:
         """The drafts that answer the last message; None if it is still unanswered at `deadline`."""
         while self.sent_at is not None:
@@ -84,10 +88,9 @@ class Drafting:
                 peer.released.append(sequence.id)
 
     def flush(self) -> bool:
-        """Tell idle drafters what they may forget. Returns whether any has yet to be told."""
+        """Between steps, tell drafters what to forget. Returns whether any has yet to be told."""
         for peer in self._live_peers():
-            if peer.released and peer.wait(deadline=0) is not None:
-                peer.send([])
+            peer.flush()
         return any(peer.released for peer in self._peers.values())
 
     def collect(self, sequences: list[Sequence], timeout: float) -> dict[Sequence, Draft]:
@@ -98,6 +101,7 @@ class Drafting:
             wanting = [s for s in sequences if s.plan.mode != "off" and s in peer.sequences]
             drafts |= {s: NO_DRAFT for s in wanting if not (s.plan.budget and s.max_depth)}
             drafts |= self._ask(peer, [s for s in wanting if s not in drafts], deadline)
+            peer.flush()  # In case nothing was asked, so that the releases had no message to ride.
         return drafts
 
     def _ask(self, peer: _Peer, wanting: list[Sequence], deadline: float) -> dict[Sequence, Draft]:

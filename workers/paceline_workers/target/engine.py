@@ -5,7 +5,7 @@ of them share a batch with prompt chunks.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -70,7 +70,7 @@ class TargetEngine:
         """`on_finish` sees each finished sequence while its features can still be read."""
         batch = self.scheduler.schedule()
         drafts = self._draft(batch.rounds)
-        commits = list(self._verify(batch, drafts))
+        commits = self._verify(batch, drafts)
         for commit in commits:
             if commit.finish_reason:
                 if on_finish:
@@ -82,13 +82,14 @@ class TargetEngine:
         began = time.perf_counter()
         timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
         drafts = self.drafting.collect(sequences, timeout)
-        if sequences:
-            # Rounds without drafts pull it down, so a slow spell cannot turn drafting off for good.
-            seconds = min(time.perf_counter() - began, timeout) / len(drafts) if drafts else 0
+        if wanted := sum(sequence.plan.mode != "off" for sequence in sequences):
+            seconds = min(time.perf_counter() - began, timeout) / wanted
             self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
+        else:
+            self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
         return drafts
 
-    def _verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> Iterator[Commit]:
+    def _verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> list[Commit]:
         """Run the batch, trees first and chunks after, and commit what each sequence keeps."""
         began = time.perf_counter()
         tokens: list[int] = []
@@ -110,17 +111,18 @@ class TargetEngine:
         residual, features = self.model.forward(tokens, layout)
         logits = self.model.logits(residual if len(scored) == len(tokens) else residual[scored])
 
-        kept: dict[Sequence, list[int]] = {s: [*range(rows)] for s, rows in batch.chunks.items()}
+        commits, paths = [], []
         for sequence, first_row in zip(batch.rounds, layout.row_starts, strict=False):
-            kept[sequence], commit = self._walk(sequence, drafts.get(sequence), logits[first_row:])
-            yield commit
-        for sequence, row in zip(
-            prompts_done, logits[len(scored) - len(prompts_done) :], strict=True
-        ):
-            token = self._extend(sequence, row)
-            yield Commit(sequence.id, [token], None, sequence.finish_reason)
-        self._keep([(s, kept[s]) for s in (*batch.rounds, *batch.chunks)], layout, features)
+            path, commit = self._walk(sequence, drafts.get(sequence), logits[first_row:])
+            commits.append(commit)
+            paths.append((sequence, path))
+        for row, sequence in enumerate(prompts_done, start=len(scored) - len(prompts_done)):
+            token = self._extend(sequence, logits[row])
+            commits.append(Commit(sequence.id, [token], None, sequence.finish_reason))
+        paths += [(sequence, [*range(rows)]) for sequence, rows in batch.chunks.items()]
+        self._keep(paths, layout, features)
         self._forward_seconds = time.perf_counter() - began
+        return commits
 
     def _walk(
         self, sequence: Sequence, offered: Draft | None, logits: Tensor

@@ -56,10 +56,8 @@ class EngineThread:
 
     def _take_calls(self) -> bool:
         """Run calls until none is waiting and there is work to do. False means stop."""
-        while True:
-            unflushed = self._engine.drafting.flush()
-            if self._engine.sequences and self._calls.empty():
-                return True
+        while not (self._engine.sequences and self._calls.empty()):
+            unflushed = not self._engine.sequences and self._engine.drafting.flush()
             try:
                 action = self._calls.get(timeout=_IDLE_POLL_SECONDS if unflushed else None)
             except queue.Empty:
@@ -67,3 +65,4 @@ class EngineThread:
             if action is None:
                 return False
             action(self._engine)
+        return True

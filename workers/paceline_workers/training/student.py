@@ -57,8 +57,8 @@ class _Layer(nn.Module):
         x = x + attention["o_proj"](attended[0].transpose(0, 1).flatten(1))
         normed = self.post_attention_layernorm(x)
         gated = functional.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed)
-        x = x + mlp["down_proj"](gated)
-        return x
+        update: Tensor = mlp["down_proj"](gated)
+        return x + update
 
 
 class Student(nn.Module):
