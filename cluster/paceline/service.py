@@ -20,6 +20,7 @@ from paceline_workers.target.thread import EngineThread
 logger = logging.getLogger(__name__)
 
 _MIN_REPORT_GAP_SECONDS = 0.1
+_ROUTER_MISSES_TO_WARN = 5
 _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
 
@@ -122,7 +123,7 @@ class TargetService:
             if self._unproven.hits < _USELESS_ACCEPTANCE * self._unproven.tries:
                 logger.warning(
                     "Acceptance is near zero: %d of the first %d guesses. The text is unaffected, "
-                    "but the drafter may be for another model, or have a wrong mask id or first row",
+                    "but the drafter may be for another model, or state a wrong mask id or taps",
                     self._unproven.hits,
                     self._unproven.tries,
                 )
@@ -136,7 +137,7 @@ class TargetService:
     async def _follow(
         self, ask_router: Callable[[Load], Awaitable[Plans]], steps: dict[int, float]
     ) -> None:
-        answering = False
+        misses = 0
         while True:
             self._changed.clear()
             overall = self._acceptance.estimate()
@@ -149,13 +150,11 @@ class TargetService:
                 self._adopt(
                     await ask_router(Load(costs, demands, self._settings.max_num_seqs, overall))
                 )
-                answering = True
+                misses = 0
             except Exception as error:
-                if answering:
-                    logger.warning(
-                        "The router does not answer, so plans stay as they are: %r", error
-                    )
-                answering = False
+                misses += 1
+                if misses == _ROUTER_MISSES_TO_WARN:
+                    logger.warning("No answer from the router; plans stay as they are: %r", error)
             await asyncio.sleep(_MIN_REPORT_GAP_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):

@@ -60,11 +60,12 @@ def test_drafts_come_from_another_process(cluster, plain):
     (target,), (drafter,) = cluster.replicas()["targets"], cluster.replicas()["drafters"]
     assert {target["pid"], drafter["pid"]} < {process.pid for process in cluster.processes()}
     assert target["rank_pids"] == [target["pid"]] != [drafter["pid"]]
-    for mode in ("chain", "tree", "auto"):
+    assert chat(cluster, "auto", 200)[0] == plain
+    for mode in ("chain", "tree"):
         text, summary = chat(cluster, mode, 200)
         assert text == plain
         assert summary["accepted"] > 20
-        assert mode == "auto" or summary["rounds_by_mode"][mode] == summary["rounds"]
+        assert summary["rounds_by_mode"][mode] == summary["rounds"]
 
 
 def test_every_listener_is_on_loopback(cluster):

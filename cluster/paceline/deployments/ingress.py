@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from paceline.config import API_KEY_VARIABLE, Settings
@@ -60,10 +60,10 @@ class Ingress:
         response = self._targets.remote(request, wish)
         try:
             async for commits in response:
+                if isinstance(commits, PacelineError):
+                    raise commits
                 yield commits
         except (RayError, RayServeException) as error:
-            if isinstance(error, RayTaskError) and isinstance(error.cause, PacelineError):
-                raise error.cause from None
             raise Unavailable("the target was lost before it finished the request") from error
         finally:
             response.cancel()  # Serve does not always pass a cancellation on by itself.

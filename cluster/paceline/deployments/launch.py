@@ -26,7 +26,6 @@ _PRIVATE_RAY_TUNING = {
     "HF_HUB_OFFLINE": "1",  # The launcher has fetched the files, so replicas need not ask again.
     "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 

@@ -11,6 +11,7 @@ from paceline.deployments.replica import Handle, call, describe, prepare
 from paceline.models import Models
 from paceline.router.policy import Wish
 from paceline.router.router import Load, Plans
+from paceline_workers.errors import PacelineError
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Request
 
@@ -40,7 +41,9 @@ class Target:
         self._service = TargetService(engine, settings, self._ask_router)
         self._service.link = LocalLink(drafter) if drafter else None
 
-    async def generate(self, request: Request, wish: Wish) -> AsyncIterator[list[Commit]]:
+    async def generate(
+        self, request: Request, wish: Wish
+    ) -> AsyncIterator[list[Commit] | PacelineError]:
         """A request starts on the latest link, and moves if its lease is on another drafter."""
         lease = None
         if self._leases and wish.mode != "off":
@@ -49,6 +52,8 @@ class Target:
             async with aclosing(self._service.generate(request, wish)) as stream:
                 async for commits in stream:
                     yield commits
+        except PacelineError as refusal:
+            yield refusal  # If raised, Serve would log a traceback for each request turned away.
         finally:
             if lease:
                 lease.cancel()

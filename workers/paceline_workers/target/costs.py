@@ -10,7 +10,7 @@ from paceline_workers.paging import pages_for
 
 _CONTEXT = 128
 _MAX_ROWS = 256
-_REPEATS = 4
+_PASSES = 4
 
 
 @torch.inference_mode()
@@ -36,6 +36,22 @@ def measure_step_costs(model: TargetModel) -> dict[int, float]:
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
         costs[rows] = fan(rows)
-    for _ in range(_REPEATS - 1):
-        costs = {rows: min(cost, fan(rows)) for rows, cost in costs.items()}
-    return costs
+    for _ in range(_PASSES):
+        # The first few rows decide most plans and are quick to time, so they get more tries.
+        for rows in [*costs, *list(costs)[:4]]:
+            costs[rows] = min(costs[rows], fan(rows))
+    return lower_hull(costs)
+
+
+def lower_hull(costs: dict[int, float]) -> dict[int, float]:
+    """The highest rising, convex curve under the measurements. Noise only ever adds time."""
+    points = [(rows, min(cost for more, cost in costs.items() if more >= rows)) for rows in costs]
+    return {
+        rows: min(
+            low + (high - low) * (rows - before) / max(after - before, 1)
+            for before, low in points
+            for after, high in points
+            if before <= rows <= after
+        )
+        for rows in costs
+    }

@@ -49,7 +49,7 @@ class TargetEngine:
             raise ValueError("the request is empty, or does not fit the context limit")
         sequence = self.sequences[request.id] = Sequence(request, plan, list(request.prompt))
         self.scheduler.waiting.append(sequence)
-        if link:
+        if link and link.alive:
             self.drafting.attach(sequence, link)
 
     def replan(self, plans: Mapping[str, Plan]) -> None:
