@@ -1,31 +1,32 @@
 """The Serve application: `serve run paceline.app:build`, with the settings as its arguments."""
 
+import os
 from typing import Any
 
 import ray
 from ray import serve
 
-from paceline.config import Settings
+from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.drafter import Drafter
 from paceline.deployments.ingress import Ingress
 from paceline.deployments.placement import gpu_shares
 from paceline.deployments.router import Router
 from paceline.deployments.target import Target
-from paceline.models import Models, resolve_models
+from paceline.models import Models, local_gpus, resolve_models
 
 # Admission is the target's own, so that a full queue is a quick 429. Serve must never queue first.
 _UNLIMITED = 100_000
-_DRAIN_SECONDS = 120
+DRAIN_SECONDS = 120
 
 
 def build(settings: Settings) -> serve.Application:
-    return bind(settings, resolve_models(settings), {})
+    return bind(settings, resolve_models(settings), os.environ.get(API_KEY_VARIABLE))
 
 
-def bind(settings: Settings, models: Models, secrets: dict[str, str]) -> serve.Application:
-    """`secrets` go into the environment of the ingress, as Serve logs arguments."""
-    resources = ray.cluster_resources() if ray.is_initialized() else {}
-    target_gpus, drafter_gpus = gpu_shares(settings, models, int(resources.get("GPU", 0)))
+def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Application:
+    # `serve run` builds the application before it starts Ray.
+    gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
+    target_gpus, drafter_gpus = gpu_shares(settings, models, int(gpus))
     router = _deployment(Router).bind()
     drafter = None
     if settings.drafter_replicas:
@@ -33,7 +34,9 @@ def bind(settings: Settings, models: Models, secrets: dict[str, str]) -> serve.A
         drafter = pool.bind(settings, models, drafter_gpus, router)
     pool = _deployment(Target, settings.targets, target_gpus)
     target = pool.bind(settings, models, target_gpus, router, drafter)
-    ingress = _deployment(Ingress, runtime_env={"env_vars": secrets} if secrets else {})
+    ingress = _deployment(
+        Ingress, runtime_env={"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
+    )
     application: serve.Application = ingress.bind(settings, models, router, target)
     return application
 
@@ -48,6 +51,6 @@ def _deployment(kind: type[Any], replicas: int = 1, gpus: float = 0, **actor: ob
         health_check_period_s=3,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )(kind)

@@ -45,6 +45,12 @@ def load_target(settings: Settings, models: Models, gpu_share: float = 1.0) -> T
             f"of cache, and {max(budget, 0)} are available: lower max_model_len"
         )
     pages = min(max(budget // page_bytes, one_request), settings.max_num_seqs * one_request)
+    memory = torch.cuda.mem_get_info()[0] if _on_gpu(backend) else psutil.virtual_memory().total
+    if pages * page_bytes > memory:
+        raise PacelineError(
+            f"a cache of {pages * page_bytes} bytes is more than the {memory} there are: "
+            "lower max_model_len or kv_cache_memory_bytes"
+        )
     model = TargetModel(checkpoint, backend, models.max_model_len, pages, models.taps)
     logger.info("The target runs %s, and caches %d tokens", backend, pages * PAGE_SIZE)
     chunk_rows = settings.max_num_batched_tokens or (2048 if _on_gpu(backend) else 192)
@@ -89,8 +95,8 @@ def _backend(settings: Settings, stack: Stack, gpu_share: float) -> Backend:
     if gpu_share and torch.cuda.is_available():
         if settings.quantization == "q8_0":
             raise PacelineError("quantization q8_0 runs only on a CPU; on a GPU use auto or none")
-        group = stack.num_attention_heads // stack.num_key_value_heads
-        return gpu_backend(torch.device("cuda"), dtype or torch.bfloat16, group, stack.head_dim)
+        heads = stack.num_attention_heads, stack.num_key_value_heads, stack.head_dim
+        return gpu_backend(torch.device("cuda"), dtype or torch.bfloat16, *heads)
     both_auto = settings.quantization == settings.dtype == "auto"
     quantized = settings.quantization == "q8_0" or (both_auto and has_native_core())
     default = torch.float16 if quantized else torch.float32

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.config import Settings
 from paceline_workers.checkpoints.formats import open_drafter
+from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.target import open_target
 from paceline_workers.errors import PacelineError
 
@@ -27,9 +28,10 @@ class _Pair:
     """The chat template's settings that the drafter was trained under."""
 
 
+_PACKAGED = "packaged:"
 _NO_THINKING = {"enable_thinking": False}
 _KNOWN_PAIRS = {
-    CPU_MODEL: _Pair(str(Path(__file__).parent / "data" / "smollm2-135m-instruct.gguf"), True),
+    CPU_MODEL: _Pair(f"{_PACKAGED}smollm2-135m-instruct.gguf", lookup_pays=True),
     GPU_MODEL: _Pair("z-lab/Qwen3-4B-DFlash-b16", template_options=_NO_THINKING),
     "Qwen/Qwen3-8B": _Pair("z-lab/Qwen3-8B-DFlash-b16", template_options=_NO_THINKING),
 }
@@ -37,14 +39,20 @@ _KNOWN_PAIRS = {
 
 @dataclass(frozen=True)
 class Models:
-    """References rather than paths, so that a replica on any node can open them."""
+    """Hub ids stay as they are, so that a replica on any node can fetch its own copy."""
 
+    name: str
+    """The target as the user named it, and as the API does."""
     target: str
-    block_drafter: str | None
+    drafter: str | None
     lookup: bool
     taps: tuple[int, ...]
     max_model_len: int
     template_options: Mapping[str, Any]
+
+    @property
+    def block_drafter(self) -> str | None:
+        return _unpack(self.drafter) if self.drafter else None
 
     @property
     def drafts(self) -> bool:
@@ -55,19 +63,22 @@ def resolve_models(settings: Settings) -> Models:
     """Downloads what is missing, and refuses unsound checkpoints and pairs."""
     ref = settings.model or _default_model()
     target = open_target(ref).config
+    if not (target.folder / "tokenizer.json").exists():
+        raise PacelineError(f"{target.folder} lacks a tokenizer.json")
     limit = target.stack.max_position_embeddings
     if (settings.max_model_len or limit) > limit:
         raise PacelineError(f"max_model_len is {settings.max_model_len}, but {ref} allows {limit}")
 
     pair = _KNOWN_PAIRS.get(ref)
     block, lookup = _choose_drafter(settings.drafter, pair)
-    taps = open_drafter(block, target).config.taps if block else ()
+    taps = open_drafter(_unpack(block), target).config.taps if block else ()
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
     named = " with ".join(filter(None, [block, "lookup" if lookup else None])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}
-    return Models(ref, block, lookup, taps, settings.max_model_len or limit, options)
+    length = settings.max_model_len or limit
+    return Models(ref, _pin(ref), block and _pin(block), lookup, taps, length, options)
 
 
 def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, bool]:
@@ -84,12 +95,27 @@ def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, 
     return name, name != asked
 
 
+def _unpack(ref: str) -> str:
+    """Wherever this node has the package installed."""
+    name = ref.removeprefix(_PACKAGED)
+    return ref if name == ref else str(Path(__file__).parent / "data" / name)
+
+
+def _pin(ref: str) -> str:
+    """The same for a process with another home or working folder."""
+    path = local_path(ref)
+    return str(path.absolute()) if path else ref
+
+
 def _default_model() -> str:
+    return GPU_MODEL if max(local_gpus(), default=0) >= _GPU_MODEL_BYTES else CPU_MODEL
+
+
+def local_gpus() -> list[int]:
+    """The bytes of memory in each of this machine's GPUs."""
     if not shutil.which("nvidia-smi"):  # Spares a CPU server's launcher the import of torch.
-        return CPU_MODEL
+        return []
     import torch
 
-    roomy = torch.cuda.is_available() and (
-        torch.cuda.get_device_properties(0).total_memory >= _GPU_MODEL_BYTES
-    )
-    return GPU_MODEL if roomy else CPU_MODEL
+    cards = range(torch.cuda.device_count())
+    return [torch.cuda.get_device_properties(card).total_memory for card in cards]

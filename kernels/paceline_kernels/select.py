@@ -28,13 +28,15 @@ def cpu_backend(dtype: torch.dtype, quantized: bool, threads: int) -> Backend:
     return NativeBackend(dtype, quantized, threads)
 
 
-def gpu_backend(device: torch.device, dtype: torch.dtype, group: int, head_dim: int) -> Backend:
+def gpu_backend(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int
+) -> Backend:
     """Triton, if it runs here and agrees with the reference on heads of the model's shape."""
     try:
         from paceline_kernels.gpu.backend import TritonBackend
 
         backend = TritonBackend(device, dtype)
-        backend.check(group, head_dim)
+        backend.check(heads, kv_heads, head_dim)
     except Exception as error:  # Missing, unable to compile, or wrong: the remedy is the same.
         logger.warning("Triton attention is not usable, so the torch reference runs: %s", error)
         return Backend(device, dtype)

@@ -64,7 +64,7 @@ class Server:
     async def replicas(self):
         return [Replica("target", "t", "n", 1, self.service.requests)]
 
-    async def healthy(self):
+    def healthy(self):
         return self.service.failure is None
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The policy on made-up machines, and the router's memory."""
 
 import asyncio
+from types import SimpleNamespace
 
 from hypothesis import given, strategies
 
@@ -82,7 +83,7 @@ def test_a_useless_drafter_is_dropped_and_later_tried_again():
         modes.append(
             plan(Costs(CPU.steps, draft=0.002), acceptance=seen.estimate(EXPECTED_ACCEPTANCE)).mode
         )
-        seen.observe(Round(modes[-1], 0, 0, [], [-1], accepted=0, missed=True))
+        seen.observe(Round(modes[-1], 0, 0, [], [-1], accepted=0, missed=modes[-1] != "off"))
     assert modes[0] != "off"
     assert 0 < sum(mode != "off" for mode in modes[100:]) < 100
 
@@ -92,9 +93,22 @@ def test_waiting_requests_get_no_rows():
     assert plan_load(Load(CPU, demands, 1, 0.6)).by_request == {"a": plan(CPU)}
 
 
-def test_a_silent_replica_is_forgotten(monkeypatch):
+def test_a_drafter_that_is_always_late_is_dropped():
+    seen = Acceptance(fade=0.97)
+    for _ in range(60):
+        seen.observe(Round("off", 0, 0, [], [-1], accepted=0, missed=True))
+    assert plan(Costs(CPU.steps, draft=0.003), acceptance=seen.estimate()) == Plan()
+
+
+def test_a_new_router_admits_ignorance_and_a_silent_replica_is_forgotten(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(router, "time", clock)
+    now = 0
     central, replica = Router(), Replica("drafter", "d", "node", 1, 0)
+    now = 4
     asyncio.run(central.report(replica))
+    assert asyncio.run(central.replicas()) is None
+    now = 6
     assert asyncio.run(central.replicas()) == [replica]
-    monkeypatch.setattr(router, "_GONE_AFTER_SECONDS", -1)
+    now = 10
     assert asyncio.run(central.replicas()) == []

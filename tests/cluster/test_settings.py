@@ -7,13 +7,13 @@ import torch
 
 from paceline import PacelineError, Settings, engines
 from paceline.config import read_settings
-from paceline.deployments.placement import gpu_shares
+from paceline.deployments.placement import check_gpus, gpu_shares
 from paceline.models import Models, resolve_models
 from paceline_kernels import select
 from paceline_workers.requests import Request
-from tests.support import DSPARK, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
+from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
 
-PAIR = Models("target", "drafter", False, (1,), 64, {})
+PAIR = Models("name", "target", "drafter", False, (1,), 64, {})
 
 
 def load(**values):
@@ -31,6 +31,7 @@ def load(**values):
         ({"max_model_len": 513}, "allows 512"),
         ({"drafter": "none+lookup"}, "must follow a block drafter"),
         ({"kv_cache_memory_bytes": 1000}, "lower max_model_len"),
+        ({"kv_cache_memory_bytes": 2**50, "max_num_seqs": 2**40}, "more than the"),
     ],
 )
 def test_refused_settings(values, cause):
@@ -93,10 +94,21 @@ def test_every_replica_fits_on_a_card(gpus):
             if gpus > targets:
                 assert (target, math.floor(1 / drafter) * (gpus - targets) >= drafters) == (1, True)
             else:
-                assert (
-                    math.ceil(targets / gpus) * target + math.ceil(drafters / gpus) * drafter
-                    <= 1.0001
-                )
+                assert math.ceil(targets / gpus) * target + drafters * drafter <= 1.0001
+
+
+def test_shares_that_cannot_fit_are_refused():
+    check_gpus(Settings(target_gpus=1, drafter_gpus=0), PAIR, gpus=1)
+    for share, gpus in ((0.9, 1), (0.5, 0)):
+        with pytest.raises(PacelineError, match=f"do not fit on {gpus}"):
+            check_gpus(Settings(target_gpus=share), PAIR, gpus)
+
+
+def test_local_paths_are_pinned_for_replicas(monkeypatch):
+    monkeypatch.setenv("HOME", str(GOLDEN))
+    monkeypatch.chdir(GOLDEN)
+    models = resolve_models(Settings(model="~/target", drafter="drafters/deepspec_dspark"))
+    assert (models.name, models.target, models.block_drafter) == ("~/target", TINY, DSPARK)
 
 
 def test_every_setting_is_documented():

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -136,3 +137,11 @@ def test_serve_run_with_colocated_engines(tmp_path):
             assert reply["speculation"]["accepted"] > 0
             assert cluster.replicas()["drafters"] == []
             cluster.check_listeners()
+
+
+def test_a_replica_that_refuses_to_start_ends_the_command():
+    options = ["--drafter", "none", "--kv-cache-memory-bytes", "1", "--port", str(free_port())]
+    command = [sys.executable, "-m", "paceline", "serve", TINY, *options]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert ended.returncode == 1
+    assert ended.stderr.splitlines()[-1].startswith("paceline: one request of 512 tokens needs")

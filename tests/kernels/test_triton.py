@@ -32,13 +32,13 @@ def test_values(dtype, shape):
 
 
 def test_the_start_up_check_chooses_triton():
-    assert isinstance(gpu_backend(DEVICE, torch.float16, 3, 64), gpu.TritonBackend)
+    assert isinstance(gpu_backend(DEVICE, torch.float16, 6, 2, 64), gpu.TritonBackend)
 
 
 def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch, caplog):
     right = gpu.tree_attention
     monkeypatch.setattr(gpu, "tree_attention", lambda *inputs: right(*inputs[:4], False, inputs[5]))
-    assert type(gpu_backend(DEVICE, torch.float16, 3, 64)) is Backend
+    assert type(gpu_backend(DEVICE, torch.float16, 6, 2, 64)) is Backend
     assert "Triton attention is not usable" in caplog.text
 
 

@@ -125,6 +125,7 @@ def test_a_gguf_file_from_a_later_release(tmp_path):
             "quantization_config.*not supported",
         ),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_type.*'dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, {}, "lacks its factor"),
         ({"hidden_size": ABSENT}, {}, "hidden_size: Field required"),
         ({}, {"lm_head.weight": ABSENT}, "lacks the tensor lm_head.weight"),
     ],

@@ -97,7 +97,7 @@ def test_auto_goes_on_without_a_late_draft_and_drops_it(server):
     engine, link, release = target_engine(), SocketLink(server.lease, 5), stall(server)
     engine.add(REQUEST, Plan("chain", 7), link)
     commits = [commit for _ in range(5) for commit in engine.step()]
-    assert [each.mode for each in rounds_of(commits)] == ["off"] * 4
+    assert [(each.mode, each.missed) for each in rounds_of(commits)] == [("off", True)] * 4
     release.set()
     engine.replan({"a": chain(7)})
     commits += finish(engine)["a"]

@@ -57,7 +57,7 @@ class Round:
     parents: Sequence[int]
     accepted: int
     missed: bool
-    """Whether the drafter guessed wrongly or not at all, rather than running out of depth."""
+    """Whether a wanted guess was wrong, absent or late, as against the draft just ending."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ async def _generate(
             source = frontend.chat_prompt([{"role": "user", "content": source}])
         completion = frontend.start(source, options, _DEFAULT_MAX_TOKENS)
         if as_json:
-            reply = TextReply(frontend.models.target, completion, options)
+            reply = TextReply(frontend.models.name, completion, options)
             print(json.dumps(reply.whole(await completion.whole())))
             return
         began = time.perf_counter()

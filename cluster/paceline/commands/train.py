@@ -69,7 +69,7 @@ def train(
     if agreement := trainer.agreement():
         shares = " ".join(f"{share:.2f}" for share in agreement)
         logger.info("Agreement with the target on held-out answers, by position: %s", shares)
-    trainer.export(out, name=f"Drafter for {Path(run.models.target).name}")
+    trainer.export(out, name=f"Drafter for {Path(run.models.name).name}")
     logger.info("Wrote %s (%.1f MB)", out, out.stat().st_size / 1e6)
     if not keep_work:
         shutil.rmtree(work)

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.config import Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
-from paceline.models import Models, resolve_models
+from paceline.deployments.placement import check_gpus
+from paceline.models import Models, local_gpus, resolve_models
 from paceline_workers.errors import PacelineError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ def run(settings: Settings, host: str, port: int, address: str | None, api_key: 
     if address is None:
         _check_port(host, port)
     models = resolve_models(settings)
+    if address is None:
+        check_gpus(settings, models, len(local_gpus()))
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         _interrupt_on_signals()
         if address is None:
@@ -48,8 +51,8 @@ def _check_port(host: str, port: int) -> None:
     try:
         family = socket.getaddrinfo(host, port)[0][0]
         socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = error.strerror.partition(" (")[0] if error.strerror else error
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", "not a host name")).partition(" (")[0]
         raise PacelineError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
@@ -101,17 +104,19 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 def _serve(settings: Settings, models: Models, host: str, port: int, api_key: str | None) -> None:
     from ray import serve
+    from ray.serve.context import _get_global_client
 
-    from paceline.app import bind
+    from paceline.app import DRAIN_SECONDS, bind
 
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    client = _get_global_client()
+    if client and ((http := client.http_config).host, http.port) != (host, port):
+        raise PacelineError(f"Serve already runs there with --host {http.host} --port {http.port}")
     try:
-        serve.run(
-            bind(settings, models, {API_KEY_VARIABLE: api_key} if api_key else {}), name=_NAME
-        )
-        logger.info("Serving %s at http://%s:%d/v1", models.target, host, port)
+        serve.run(bind(settings, models, api_key), name=_NAME)
+        logger.info("Serving %s at http://%s:%d/v1", models.name, host, port)
         while True:
             time.sleep(3600)
     except RuntimeError as error:
@@ -120,4 +125,7 @@ def _serve(settings: Settings, models: Models, host: str, port: int, api_key: st
         raise
     finally:
         logger.info("Finishing the requests in flight; signal again to stop at once")
-        serve.delete(_NAME)
+        serve.delete(_NAME, _blocking=False)  # Blocking, it gives up before the drain does.
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while _NAME in serve.status().applications and time.monotonic() < deadline:
+            time.sleep(0.5)

@@ -5,6 +5,7 @@ services, reports usage, and listens on every interface.
 """
 
 import os
+import site
 from pathlib import Path
 
 from huggingface_hub import constants as hub
@@ -23,7 +24,8 @@ def private_ray_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         "RAY_GRAFANA_HOST": "DISABLED",
-        # Caches that would otherwise move with HOME.
+        # These would otherwise move with HOME.
+        "PYTHONUSERBASE": site.getuserbase(),
         "HF_HOME": hub.HF_HOME,
         "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),
     }

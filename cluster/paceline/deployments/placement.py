@@ -4,6 +4,7 @@ import math
 
 from paceline.config import Settings
 from paceline.models import Models
+from paceline_workers.errors import PacelineError
 
 # Of a card that a drafter shares with targets. A block drafter is a few of a target's layers.
 _DRAFTER_SHARE = 0.25
@@ -11,7 +12,10 @@ _DRAFTER_SHARE = 0.25
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
     """The share of one GPU for each target and for each drafter, such that all of them fit."""
-    drafters = settings.drafter_replicas if models.block_drafter else 0
+    if settings.drafter_gpus and not models.block_drafter:
+        raise PacelineError("drafter_gpus is set, but the lookup drafter uses no GPU")
+    on_cpu = settings.drafter_gpus == 0 or not models.block_drafter
+    drafters = 0 if on_cpu else settings.drafter_replicas
     if gpus == 0:
         target = drafter = 0.0
     elif gpus > settings.targets or not drafters:
@@ -19,11 +23,21 @@ def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, fl
         drafter = 1 / math.ceil(drafters / (gpus - settings.targets)) if drafters else 0
     else:
         target = (1 - _DRAFTER_SHARE) / math.ceil(settings.targets / gpus)
-        drafter = _DRAFTER_SHARE / math.ceil(drafters / gpus)
+        drafter = _DRAFTER_SHARE / drafters  # Ray may put them all on one card.
     return (
         _round_down(target) if settings.target_gpus is None else settings.target_gpus,
         _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus,
     )
+
+
+def check_gpus(settings: Settings, models: Models, gpus: int) -> None:
+    """On a cluster that cannot grow, Serve would wait forever for more."""
+    target, drafter = gpu_shares(settings, models, gpus)
+    if target * settings.targets + drafter * settings.drafter_replicas > gpus + 1e-6:
+        raise PacelineError(
+            f"{settings.targets} targets at {target} GPUs and {settings.drafter_replicas} drafters "
+            f"at {drafter} do not fit on {gpus}: change target_gpus or drafter_gpus"
+        )
 
 
 def _round_down(share: float) -> float:

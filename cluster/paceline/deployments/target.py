@@ -61,6 +61,8 @@ class Target:
     async def check_health(self) -> None:
         if self._service.failure:
             raise self._service.failure
+        if not self._leases and self._service.link and not self._service.link.alive:
+            raise RuntimeError("the colocated drafter has failed")
 
     def _use(self, request_id: str, link: Link) -> None:
         self._service.link = link

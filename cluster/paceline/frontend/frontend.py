@@ -28,8 +28,8 @@ class Frontend:
         self._end_token_ids = config.end_token_ids | self.tokenizer.end_token_ids
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.models.target):
-            raise UnknownModel(f"this server has the model {self.models.target!r}, not {name!r}")
+        if name not in (None, self.models.name):
+            raise UnknownModel(f"this server has the model {self.models.name!r}, not {name!r}")
 
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         return self.text_prompt(self.tokenizer.render_chat(messages), add_special_tokens=False)

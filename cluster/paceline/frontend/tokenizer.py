@@ -60,7 +60,7 @@ class Tokenizer:
                 add_generation_prompt=True,
                 **self._variables,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise PacelineError(
                 f"the model's chat template refuses these messages: {error}"
             ) from None

@@ -27,11 +27,11 @@ B = TypeVar("B", bound=Body)
 class Cluster(Protocol):
     async def replicas(self) -> list[Replica]: ...
 
-    async def healthy(self) -> bool: ...
+    def healthy(self) -> bool: ...
 
 
 def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None) -> FastAPI:
-    model = frontend.models.target
+    model = frontend.models.name
     card = {
         "id": model,
         "object": "model",
@@ -96,7 +96,7 @@ def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None)
 
     @app.get("/health")
     async def health() -> Json:
-        if not await cluster.healthy():
+        if not cluster.healthy():
             raise Unavailable("the replicas are not ready")
         return {"status": "ok"}
 

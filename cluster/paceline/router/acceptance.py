@@ -20,11 +20,8 @@ class Acceptance:
     tries: float = 0.0
 
     def observe(self, verified: Round) -> None:
-        self.hits *= self.fade
-        self.tries *= self.fade
-        if verified.mode != "off":
-            self.hits += verified.accepted
-            self.tries += verified.accepted + verified.missed
+        self.hits = self.hits * self.fade + verified.accepted
+        self.tries = self.tries * self.fade + verified.accepted + verified.missed
 
     def estimate(self, prior: float = EXPECTED_ACCEPTANCE) -> float:
         return (self.hits + prior * _PRIOR_TRIES) / (self.tries + _PRIOR_TRIES)

@@ -54,6 +54,7 @@ def plan_load(load: Load) -> Plans:
 class Router:
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, Replica]] = {}
+        self._informed_at = time.monotonic() + _GONE_AFTER_SECONDS
 
     async def report(self, replica: Replica) -> None:
         self._reports[replica.id] = (time.monotonic(), replica)
@@ -62,7 +63,10 @@ class Router:
         await self.report(replica)
         return plan_load(load)
 
-    async def replicas(self) -> list[Replica]:
+    async def replicas(self) -> list[Replica] | None:
+        """None while this router is too young to have heard from them all."""
+        if time.monotonic() < self._informed_at:
+            return None
         oldest = time.monotonic() - _GONE_AFTER_SECONDS
         self._reports = {key: seen for key, seen in self._reports.items() if seen[0] > oldest}
         return [replica for _, replica in self._reports.values()]

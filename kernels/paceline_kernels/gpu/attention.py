@@ -10,8 +10,9 @@ from paceline_kernels.layout import PAGE_SIZE, Layout
 NUM_WARPS = 4
 
 
-# Where these lie in a layout changes with every batch, and must not cause a new compilation.
-_VARYING = ["positions", "enters", "exits", "starts", "cached_lengths", "tables", "table_width"]
+# These change from batch to batch or layer to layer, and must not cause a new compilation.
+_VARYING = ["positions", "enters", "exits", "starts", "cached_lengths", "tables"]
+_VARYING += ["table_width", "window"]
 
 
 @triton.jit(do_not_specialize=_VARYING)  # type: ignore[untyped-decorator]

@@ -1,5 +1,7 @@
 """The reference operators, with attention in Triton."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -23,23 +25,24 @@ class TritonBackend(Backend):
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
         return _TritonAttention(spec, cache, layer)
 
-    def check(self, group: int, head_dim: int) -> None:
-        """Raises unless the kernel matches the reference on a tree, a plain row and a prompt."""
+    def check(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        """Raises unless the kernel matches the reference, with both masks and both tile sizes.
+
+        This also compiles every variant that such heads will need, so that no request waits.
+        """
         generator = torch.Generator().manual_seed(0)
-        cache = self.cache(layers=1, pages=9, kv_heads=2, head_dim=head_dim)
+        cache = self.cache(1, 11, kv_heads, head_dim)
         for side in (cache.keys, cache.values):
             side.copy_(torch.randn(side.shape, generator=generator))
-        segments = [
-            Segment([4, 0, 7, 2, 5], 70, [-1, 0, 0, 1, 2, 2, 4]),
-            Segment([1], 3, chain(1)),
-            Segment([8, 3, 6], 0, chain(37)),
-        ]
-        layout = Layout(segments, self.device)
-        queries = torch.randn(layout.rows, 2 * group, head_dim, generator=generator).to(cache.keys)
-        spec = AttentionSpec(2 * group, angles=torch.empty(0))
-        torch.testing.assert_close(
-            self.attention(spec, cache, 0).attend(queries, layout).float(),
-            Attention(spec, cache, 0).attend(queries.float(), layout),
-            atol=max(1e-4, 8 * torch.finfo(self.dtype).eps),
-            rtol=0,
-        )
+        rounds = [Segment([4, 0, 7, 2, 5], 70, [-1, 0, 0, 1, 2, 2, 4]), Segment([1], 3, chain(1))]
+        prompt = Segment([8, 3, 6, 10, 9], 0, chain(67))
+        for segments, causal in itertools.product([rounds, [*rounds, prompt]], [True, False]):
+            layout = Layout(segments, self.device)
+            queries = torch.randn(layout.rows, heads, head_dim, generator=generator).to(cache.keys)
+            spec = AttentionSpec(heads, angles=torch.empty(0), causal=causal)
+            torch.testing.assert_close(
+                self.attention(spec, cache, 0).attend(queries, layout).float(),
+                Attention(spec, cache, 0).attend(queries.float(), layout),
+                atol=max(1e-4, 8 * torch.finfo(self.dtype).eps),
+                rtol=0,
+            )

@@ -1,6 +1,7 @@
 """From the name that a user gives to files on disk."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ from paceline_workers.errors import PacelineError
 _TEXT_FILES = ["*.json", "*.jinja"]
 
 
+def local_path(ref: str) -> Path | None:
+    path = os.path.expanduser(ref)  # Unlike Path's, these two never raise for a strange name.
+    return Path(path) if os.path.exists(path) else None
+
+
 def locate(ref: str, weights: bool = True) -> Path:
     """A local folder or file, or a hub id downloaded. A model's own code is never fetched."""
-    path = Path(ref).expanduser()
-    if ref and path.exists():
+    if path := local_path(ref):
         return path
+    if ":" in ref:
+        raise PacelineError(f"{ref!r} does not exist, and repo:QUANT names are not supported yet")
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
         return Path(huggingface_hub.snapshot_download(ref, allow_patterns=patterns))

@@ -53,6 +53,12 @@ class Rope(Description):
     truncate: bool = True
     attention_factor: float | None = None
 
+    @model_validator(mode="after")
+    def _check_factor(self) -> Self:
+        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+            raise ValueError(f"{self.rope_type} scaling lacks its factor")
+        return self
+
 
 class Stack(Description):
     hidden_size: PositiveInt

@@ -14,9 +14,6 @@ class Lookup:
     def __init__(self) -> None:
         self._text = ""
 
-    def __len__(self) -> int:
-        return len(self._text)
-
     @property
     def last(self) -> int:
         return ord(self._text[-1])

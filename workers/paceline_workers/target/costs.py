@@ -32,7 +32,7 @@ def measure_step_costs(model: TargetModel) -> dict[int, float]:
     def fan(rows: int) -> float:
         return seconds(context, [-1] + [0] * (rows - 1))
 
-    seconds(0, chain(context), scored=False)
+    seconds(0, chain(context + 1), scored=False)
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
         costs[rows] = fan(rows)

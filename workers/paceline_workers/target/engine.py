@@ -144,7 +144,7 @@ class TargetEngine:
             tokens=draft.tokens,
             parents=draft.parents,
             accepted=len(path) - 1,
-            missed=len(path) == 1 or path[-1] in draft.parents,
+            missed=sequence.plan.mode != "off" and (len(path) == 1 or path[-1] in draft.parents),
         )
         return path, Commit(
             sequence.id, sequence.tokens[start + 1 :], verified, sequence.finish_reason

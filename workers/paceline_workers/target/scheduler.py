@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from paceline_workers.paging import PagePool
 from paceline_workers.target.sequence import Sequence
 
+# Each row needs a vocabulary's worth of logits. Requests whose budgets do not fit wait their turn.
+MAX_DRAFTS_PER_STEP = 1024
+
 
 @dataclass
 class Batch:
@@ -28,9 +31,12 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         batch = Batch()
+        drafts_left = MAX_DRAFTS_PER_STEP
         for sequence in list(self.running):
-            if sequence.pages and not sequence.backlog and self._make_room(sequence):
+            ready = sequence.pages and not sequence.backlog  # No pages: preempted just now.
+            if ready and sequence.plan.budget <= drafts_left and self._make_room(sequence):
                 batch.rounds.append(sequence)
+                drafts_left -= sequence.plan.budget
         self._admit()
         rows_left = self._chunk_rows
         for sequence in self.running:

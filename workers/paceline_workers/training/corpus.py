@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.sequence import Sequence
@@ -30,7 +31,10 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise PacelineError(f"cannot make the folder {folder}: {error.strerror}") from None
 
     def __contains__(self, request: Request) -> bool:
         return self._path(request).exists()

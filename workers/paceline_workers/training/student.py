@@ -54,11 +54,10 @@ class _Layer(nn.Module):
             for rows in (rotate(queries, angles[len(context) :]), rotate(keys, angles), values)
         )
         attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-        x = x + attention["o_proj"](attended[0].transpose(0, 1).flatten(1))
+        x = torch.add(x, attention["o_proj"](attended[0].transpose(0, 1).flatten(1)))
         normed = self.post_attention_layernorm(x)
         gated = functional.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed)
-        update: Tensor = mlp["down_proj"](gated)
-        return x + update
+        return torch.add(x, mlp["down_proj"](gated))
 
 
 class Student(nn.Module):
