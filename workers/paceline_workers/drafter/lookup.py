@@ -34,18 +34,19 @@ class Lookup:
         return sorted(found.items(), key=lambda match: -match[1])
 
     def guesses(self, path: Path, temperature: float, learned: Sequence[Guess] = ()) -> list[Guess]:
-        """Guesses from the matches alone, or a learned drafter's guesses reweighed by them."""
-        matches = self.matches(path)
+        """Guesses from the matches alone, or a learned drafter's guesses reweighed by them.
+
+        The constants are a maximum-likelihood fit to SmolLM2-135M's answers to held-out training
+        prompts, greedy and at temperature 0.8, where a match of the same length says less.
+        """
         weights = {token: math.exp(log_chance) for token, log_chance in learned}
-        rest = max(0.0, 1 - sum(weights.values()))
-        for token, length in matches:
+        unguessed = max(0.0, 1 - sum(weights.values()))
+        for token, length in self.matches(path):
+            strength = length ** (1 / (1 + temperature / 4))
             if learned:
-                odds = 0.03 * length**1.5 / (1 + temperature)
-                weights[token] = weights.get(token, 0) * (1 + length) + odds
+                weights[token] = 1.5 * strength**0.5 * weights.get(token, 0) + 0.08 * strength**1.9
             else:
-                weights[token] = 0.2 * length**1.3 / (1 + temperature)
-        total = rest + sum(weights.values())
-        guesses = [
-            Guess(token, math.log(weight / total)) for token, weight in weights.items() if weight
-        ]
-        return sorted(guesses, key=lambda guess: -guess.log_chance)
+                weights[token] = 0.33 * strength**1.5
+        total = unguessed + sum(weights.values())
+        ranked = sorted(weights.items(), key=lambda item: -item[1])
+        return [Guess(token, math.log(weight / total)) for token, weight in ranked if weight]

@@ -18,7 +18,7 @@ from paceline_workers.training.muon import Muon
 from paceline_workers.training.recipe import Recipe, digest, drafter_config
 from paceline_workers.training.student import Student
 
-HELD_OUT_EVERY = 40
+HELD_OUT_EVERY = 41  # A prime, so that it never keeps step with the sets taking turns.
 _SAVE_EVERY_SECONDS = 60
 
 
