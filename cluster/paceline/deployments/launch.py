@@ -119,9 +119,12 @@ def _serve(settings: Settings, models: Models, host: str, port: int, api_key: st
         logger.info("Serving %s at http://%s:%d/v1", models.name, host, port)
         while True:
             time.sleep(3600)
-    except RuntimeError as error:
-        if refusal := re.search(r"PacelineError: (.*)", str(error)):
-            raise PacelineError(refusal[1]) from None
+    except RuntimeError:
+        # A replica's reason for not starting reaches us only as text in its deployment's status.
+        application = serve.status().applications.get(_NAME)
+        for deployment in application.deployments.values() if application else ():
+            if refusal := re.search(r"PacelineError: (.*)", deployment.message):
+                raise PacelineError(refusal[1]) from None
         raise
     finally:
         logger.info("Finishing the requests in flight; signal again to stop at once")
