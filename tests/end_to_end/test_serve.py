@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from paceline.deployments.loopback import private_ray_environment
-from tests.cluster.harness import eventually
+from tests.cluster.harness import events, eventually
 from tests.end_to_end.cluster import Cluster, free_port
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
 
@@ -98,6 +98,20 @@ def test_a_dead_drafter_costs_only_speed_until_it_is_replaced(cluster, plain):
     eventually(
         lambda: [each["pid"] != drafter["pid"] for each in cluster.replicas()["drafters"]] == [True]
     )
+
+
+def test_a_dead_target_ends_its_stream_with_an_error_and_is_replaced(cluster):
+    """It also leaves a lease behind, which must not hold up the drain in the next test."""
+    (target,) = cluster.replicas()["targets"]
+    with cluster.http.stream(
+        "POST", "/v1/chat/completions", json=ENDLESS | {"stream": True}
+    ) as cut:
+        eventually(lambda: cluster.requests_held() == [1, 1])
+        os.kill(target["pid"], signal.SIGKILL)
+        cut.read()
+    assert events(cut)[-1]["error"]["code"] == "unavailable"
+    eventually(lambda: chat(cluster, "tree", 40)[1]["accepted"], seconds=120)
+    eventually(lambda: cluster.requests_held() == [0, 0])
 
 
 def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):

@@ -45,14 +45,14 @@ def frame(payload):
 def test_the_socket_gives_the_same_rounds_even_in_pieces(server, monkeypatch):
     request = Request("a", PROMPT * 30, 30)
     expected = run(target_engine(), request, tree(7), LocalLink(drafter_engine()))
-    assert run(target_engine(), request, tree(7), SocketLink(server.lease, 5)) == expected
+    assert run(target_engine(), request, tree(7), SocketLink(server.lease("target"), 5)) == expected
     monkeypatch.setattr(drafting, "PIECE_BYTES", 5000)
-    assert run(target_engine(), request, tree(7), SocketLink(server.lease, 5)) == expected
+    assert run(target_engine(), request, tree(7), SocketLink(server.lease("target"), 5)) == expected
 
 
 def test_a_wrong_ticket_is_turned_away(server):
     with pytest.raises(ConnectionError, match="did not take the ticket"):
-        SocketLink(server.lease._replace(ticket="guess"), 5)
+        SocketLink(server.lease("target")._replace(ticket="guess"), 5)
 
 
 @pytest.mark.parametrize("with_ticket", [False, True])
@@ -60,15 +60,15 @@ def test_a_wrong_ticket_is_turned_away(server):
     "junk", [frame(b"\xc1"), frame(msgpack.packb([1, 2])), b"\xff\xff\xff\xff"]
 )
 def test_junk_ends_only_its_own_connection(server, with_ticket, junk):
-    link = SocketLink(server.lease, 5)
-    with socket.create_connection(server.lease[:2], timeout=20) as other:
-        other.sendall(frame(msgpack.packb(server.lease.ticket)) * with_ticket + junk)
+    link = SocketLink(server.lease("target"), 5)
+    with socket.create_connection(server.lease("target")[:2], timeout=20) as other:
+        other.sendall(frame(msgpack.packb(server.lease("target").ticket)) * with_ticket + junk)
         assert other.makefile("rb").read() == frame(msgpack.packb(True)) * with_ticket
     assert rounds_of(run(target_engine(), REQUEST, chain(7), link))[0].accepted == 2
 
 
 def test_a_dead_drafter_means_plain_rounds_until_another_is_attached(server):
-    engine, link = target_engine(), SocketLink(server.lease, 5)
+    engine, link = target_engine(), SocketLink(server.lease("target"), 5)
     unbroken = {r.start: r for r in rounds_of(run(engine, REQUEST, chain(7), link))}
     engine.add(REQUEST, chain(7), link)
     commits = engine.step() + engine.step()
@@ -94,7 +94,7 @@ def stall(server):
 
 
 def test_auto_goes_on_without_a_late_draft_and_drops_it(server):
-    engine, link, release = target_engine(), SocketLink(server.lease, 5), stall(server)
+    engine, link, release = target_engine(), SocketLink(server.lease("target"), 5), stall(server)
     engine.add(REQUEST, Plan("chain", 7), link)
     commits = [commit for _ in range(5) for commit in engine.step()]
     assert [(each.mode, each.missed) for each in rounds_of(commits)] == [("off", True)] * 4
@@ -106,7 +106,7 @@ def test_auto_goes_on_without_a_late_draft_and_drops_it(server):
 
 
 def test_a_named_mode_waits_for_a_late_draft(server):
-    link = SocketLink(server.lease, 5)
+    link = SocketLink(server.lease("target"), 5)
     threading.Timer(0.5, stall(server).set).start()
     assert {each.mode for each in rounds_of(run(target_engine(), REQUEST, chain(7), link))} == {
         "chain"
@@ -115,7 +115,7 @@ def test_a_named_mode_waits_for_a_late_draft(server):
 
 def test_a_named_mode_gives_up_on_a_frozen_drafter(server, monkeypatch):
     monkeypatch.setattr(drafting, "DEAD_AFTER_SECONDS", 0.2)
-    link, release = SocketLink(server.lease, 5), stall(server)
+    link, release = SocketLink(server.lease("target"), 5), stall(server)
     commits = run(target_engine(), REQUEST, chain(7), link)
     release.set()
     assert tokens_of(commits) == GREEDY
@@ -123,15 +123,15 @@ def test_a_named_mode_gives_up_on_a_frozen_drafter(server, monkeypatch):
 
 
 def test_a_closed_link_frees_the_drafter(server):
-    engine, link = target_engine(), SocketLink(server.lease, 5)
+    engine, link = target_engine(), SocketLink(server.lease("target"), 5)
     engine.add(REQUEST, chain(7), link)
     engine.step(), engine.step()
-    assert server.engine.requests == 1
+    assert (server.engine.requests, server.is_connected("target")) == (1, True)
     link.close()
     deadline = time.monotonic() + 20
     while server.engine.requests and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert server.engine.requests == 0
+    assert (server.engine.requests, server.is_connected("target")) == (0, False)
 
 
 @pytest.mark.parametrize(

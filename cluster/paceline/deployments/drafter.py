@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import ray
 
 from paceline.config import Settings
-from paceline.deployments.replica import Handle, call, describe, prepare
+from paceline.deployments.replica import CALL_TIMEOUT_SECONDS, Handle, call, describe, prepare
 from paceline.models import Models
 from paceline.router.router import HEARTBEAT_SECONDS
 from paceline_workers.link.wire import Lease
@@ -26,10 +26,16 @@ class Drafter:
         self._server = DraftServer(engine, ray.util.get_node_ip_address())
         self._reporting = asyncio.create_task(self._report(router))
 
-    async def lease(self) -> AsyncIterator[Lease]:
-        """Open until the target cancels it, so Serve counts the request and drains around it."""
-        yield self._server.lease
-        await asyncio.Event().wait()
+    async def lease(self, holder: str) -> AsyncIterator[Lease]:
+        """Open until the target cancels it, so Serve counts the request and drains around it.
+
+        Serve cancels nothing for a target that dies, so a lease also ends with its holder's link.
+        """
+        yield self._server.lease(holder)
+        while True:
+            await asyncio.sleep(CALL_TIMEOUT_SECONDS)
+            if not self._server.is_connected(holder):
+                return
 
     async def check_health(self) -> None:
         if not self._server.thread.is_alive():

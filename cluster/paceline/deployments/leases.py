@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ _RETRY_SECONDS = 0.5
 class Leases:
     def __init__(self, drafters: Handle) -> None:
         self._lease: Any = drafters.options(method_name="lease", stream=True)
+        self._holder = uuid.uuid4().hex
         self._links: dict[Lease, SocketLink] = {}
         self._connecting = asyncio.Lock()
 
@@ -42,7 +44,7 @@ class Leases:
 
     @contextlib.asynccontextmanager
     async def _take(self) -> AsyncIterator[Link | None]:
-        response, link = self._lease.remote(), None
+        response, link = self._lease.remote(self._holder), None
         try:
             try:
                 async with asyncio.timeout(CALL_TIMEOUT_SECONDS):

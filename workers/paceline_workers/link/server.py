@@ -26,13 +26,21 @@ class DraftServer:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         self._listener.setblocking(False)
-        self.lease = Lease(host, self._listener.getsockname()[1], secrets.token_hex(16))
+        self._address = host, self._listener.getsockname()[1]
+        self._secret = secrets.token_hex(16)
+        self._holders: dict[Connection, str] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._strangers: dict[Connection, float] = {}
         self._stopping = False
         self.thread = threading.Thread(target=self._serve, name="drafter", daemon=True)
         self.thread.start()
+
+    def lease(self, holder: str) -> Lease:
+        return Lease(*self._address, ticket=f"{self._secret}:{holder}")
+
+    def is_connected(self, holder: str) -> bool:
+        return holder in list(self._holders.values())
 
     def close(self) -> None:
         self._stopping = True
@@ -78,14 +86,17 @@ class DraftServer:
     def _answer(self, connection: Connection, frame: bytes) -> object:
         if connection not in self._strangers:
             return self.engine.answer(connection, decode(_REQUEST, frame))
-        if not secrets.compare_digest(decode(_TICKET, frame).encode(), self.lease.ticket.encode()):
+        secret, _, holder = decode(_TICKET, frame).partition(":")
+        if not secrets.compare_digest(secret.encode(), self._secret.encode()):
             raise PermissionError("wrong ticket")
         del self._strangers[connection]
+        self._holders[connection] = holder
         connection.max_frame_bytes = MAX_FRAME_BYTES
         return True
 
     def _drop(self, connection: Connection) -> None:
         self._strangers.pop(connection, None)
+        self._holders.pop(connection, None)
         self._selector.unregister(connection.socket)
         connection.socket.close()
         self.engine.forget(connection)
