@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import random
 import socket
 import subprocess
 import sys
@@ -13,8 +14,11 @@ from tests.cluster.harness import eventually
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the ephemeral range, from which Ray takes many ports before Serve binds this one."""
+    for port in random.sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")
 
 
 class Cluster:
