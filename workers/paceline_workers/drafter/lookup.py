@@ -21,7 +21,7 @@ class Lookup:
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += "".join(map(chr, tokens))
 
-    def matches(self, path: Path) -> list[tuple[int, int]]:
+    def matches(self, path: Path) -> dict[int, int]:
         """Tokens that last followed a suffix of the text and path, each with its longest suffix."""
         text = self._text + "".join(map(chr, path))
         found, end = {}, len(text) - 1
@@ -31,7 +31,7 @@ class Lookup:
                 break
             end = start + length
             found[ord(text[end])] = length
-        return sorted(found.items(), key=lambda match: -match[1])
+        return found
 
     def guesses(self, path: Path, temperature: float, learned: Sequence[Guess] = ()) -> list[Guess]:
         """Guesses from the matches alone, or a learned drafter's guesses reweighed by them.
@@ -41,7 +41,7 @@ class Lookup:
         """
         weights = {token: math.exp(log_chance) for token, log_chance in learned}
         unguessed = max(0.0, 1 - sum(weights.values()))
-        for token, length in self.matches(path):
+        for token, length in self.matches(path).items():
             strength = length ** (1 / (1 + temperature / 4))
             if learned:
                 weights[token] = 1.5 * strength**0.5 * weights.get(token, 0) + 0.08 * strength**1.9

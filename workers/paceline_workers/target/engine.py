@@ -40,12 +40,8 @@ class TargetEngine:
         self._forward_seconds = 0.0
 
     def add(self, request: Request, plan: Plan, link: Link | None = None) -> None:
-        if (
-            not 0
-            < len(request.prompt)
-            < len(request.prompt) + request.max_tokens
-            <= self.model.positions
-        ):
+        room = self.model.positions - len(request.prompt)
+        if not (request.prompt and 0 < request.max_tokens <= room):
             raise ValueError("the request is empty, or does not fit the context limit")
         sequence = self.sequences[request.id] = Sequence(request, plan, list(request.prompt))
         self.scheduler.waiting.append(sequence)
