@@ -22,6 +22,7 @@ setup(
                 "-ffp-contract=off",
                 "-fno-math-errno",
                 "-fno-trapping-math",
+                "-Wno-psabi",  # Wide vectors pass only between inlined functions.
             ],
             extra_link_args=["-pthread"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],

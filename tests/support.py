@@ -1,14 +1,19 @@
 """Fixtures' paths, and the small doubles that several test modules share."""
 
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from paceline_kernels.select import cpu_backend
-from paceline_workers.checkpoints.formats import open_drafter
-from paceline_workers.checkpoints.target import open_target
+from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.block import BlockDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.messages import Draft, DraftReply
@@ -20,6 +25,7 @@ from paceline_workers.target.engine import TargetEngine
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 GOLDEN = DATA / "golden"
+TARGETS = DATA / "golden-targets"
 TINY = str(GOLDEN / "target")
 DSPARK = str(GOLDEN / "drafters" / "deepspec_dspark")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +34,43 @@ _EXPECTED = json.loads((GOLDEN / "target" / "expected.json").read_text())
 PROMPT, GREEDY = _EXPECTED["prompt_ids"], _EXPECTED["greedy_ids"]
 
 OFF = Plan()
+ABSENT = object()
+
+
+def _changed(values, changes):
+    """Nested tables are merged, and ABSENT removes."""
+    merged = dict(values)
+    for key, change in (changes or {}).items():
+        nested = isinstance(change, dict) and isinstance(values.get(key), dict)
+        merged[key] = _changed(values[key], change) if nested else change
+    return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def edited(source, tmp_path, config=None, tensors=None):
+    """A copy of a folder or GGUF file with other keys and tensors."""
+    if Path(source).is_file():
+        return _edited_gguf(source, tmp_path / "a model.gguf", config, tensors)
+    folder = shutil.copytree(source, tmp_path / "a model", dirs_exist_ok=True)
+    values = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(_changed(values, config)))
+    stored = _changed(load_file(f"{source}/model.safetensors"), tensors)
+    save_file({k: v.clone() for k, v in stored.items()}, folder / "model.safetensors")
+    return str(folder)
+
+
+def _edited_gguf(source, path, keys, tensors):
+    reader = gguf.GGUFReader(source)
+    keys = _changed({k: f.contents() for k, f in reader.fields.items() if k[:4] != "GGUF"}, keys)
+    stored = _changed({t.name: (t.data, t.tensor_type) for t in reader.tensors}, tensors)
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, value in stored.items():
+        data, kind = value if isinstance(value, tuple) else (np.asarray(value), None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
 
 
 def chain(budget):
@@ -47,9 +90,9 @@ def tiny_target():
     return open_target(TINY)
 
 
-def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None):
+def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None, **overrides):
     target = target or tiny_target()
-    checkpoint = open_drafter(str(ref), target.config)
+    checkpoint = open_drafter(str(ref), target.config, Overrides(**overrides))
     return BlockDrafter(DFlashModel(checkpoint, target, on or backend(), positions, pages))
 
 
@@ -57,9 +100,9 @@ def drafter_engine(ref=DSPARK, lookup=False, **options):
     return DrafterEngine(block_drafter(ref, **options), lookup)
 
 
-def target_engine(taps=(1, 3, 4), pages=256, max_num_seqs=16, chunk_rows=64, on=None):
-    model = TargetModel(tiny_target(), on or backend(), 512, pages, taps)
-    return TargetEngine(model, max_num_seqs, chunk_rows)
+def target_engine(taps=(1, 3, 4), pages=256, max_num_seqs=16, chunk_rows=64, on=None, target=None):
+    model = TargetModel(target or tiny_target(), on or backend(), 512, pages, taps, max_num_seqs)
+    return TargetEngine(model, chunk_rows)
 
 
 def finish(engine):

@@ -12,10 +12,13 @@ from pydantic import (
     model_validator,
 )
 
+from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE, Overrides
 from paceline_workers.errors import PacelineError, describe
 
 # Not a setting, because Serve logs those.
 API_KEY_VARIABLE = "PACELINE_API_KEY"
+
+DRAFTER_OVERRIDES = tuple(f"drafter_{name}" for name in Overrides._fields)
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
@@ -28,13 +31,29 @@ class Settings(BaseModel):
     model: str | None = Field(
         None,
         min_length=1,
-        description="A hub id or a folder. Default: Qwen3-4B on a large GPU, else SmolLM2-135M.",
+        description="A hub id, folder, .gguf file or repo:Q4_K_M. "
+        "Default: Qwen3-4B on a large GPU, else SmolLM2-135M.",
     )
     drafter: str | None = Field(
         None,
         min_length=1,
         description="A hub id, folder or .gguf file, or default, lookup or none. "
         "Append +lookup to add lookup branches.",
+    )
+    drafter_mask_token_id: int | None = Field(
+        None, ge=0, description="Overrides the token that fills the drafter's block."
+    )
+    drafter_block_size: int | None = Field(
+        None, ge=2, le=MAX_BLOCK_SIZE, description="Overrides the rows in the drafter's block."
+    )
+    drafter_first_row: int | None = Field(
+        None, ge=0, le=1, description="Overrides which row drafts first: 0, the anchor's, or 1."
+    )
+    drafter_rope_theta: float | None = Field(
+        None, gt=1, allow_inf_nan=False, description="Overrides the drafter's RoPE base."
+    )
+    drafter_window: int | None = Field(
+        None, ge=1, lt=2**30, description="Overrides the drafter's sliding window, or gives it one."
     )
     dtype: DType = Field("auto", description="The type of unquantised weights and of the cache.")
     quantization: Quantization = Field(
@@ -91,6 +110,10 @@ class Settings(BaseModel):
                 cause = "drafter is none" if self.drafter == "none" else "placement is colocated"
                 raise ValueError(f"{name} is set, but there are no drafter replicas when {cause}")
         return self
+
+    @property
+    def overrides(self) -> Overrides:
+        return Overrides(*(getattr(self, name) for name in DRAFTER_OVERRIDES))
 
     @property
     def drafter_replicas(self) -> int:

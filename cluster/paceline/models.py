@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.config import Settings
-from paceline_workers.checkpoints.formats import open_drafter
+from paceline.config import DRAFTER_OVERRIDES, Settings
+from paceline.frontend.vocabulary import read_vocabulary
+from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.hub import local_path
-from paceline_workers.checkpoints.target import open_target
+from paceline_workers.checkpoints.targets import TargetConfig, open_target
 from paceline_workers.errors import PacelineError
 
 logger = logging.getLogger(__name__)
@@ -63,15 +64,14 @@ def resolve_models(settings: Settings) -> Models:
     """Downloads what is missing, and refuses unsound checkpoints and pairs."""
     ref = settings.model or _default_model()
     target = open_target(ref).config
-    if not (target.folder / "tokenizer.json").exists():
-        raise PacelineError(f"{target.folder} lacks a tokenizer.json")
+    read_vocabulary(target.source)
     limit = target.stack.max_position_embeddings
     if (settings.max_model_len or limit) > limit:
         raise PacelineError(f"max_model_len is {settings.max_model_len}, but {ref} allows {limit}")
 
     pair = _KNOWN_PAIRS.get(ref)
     block, lookup = _choose_drafter(settings.drafter, pair)
-    taps = open_drafter(_unpack(block), target).config.taps if block else ()
+    taps = _check_drafter(block, target, settings)
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
     named = " with ".join(filter(None, [block, "lookup" if lookup else None])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
@@ -79,6 +79,21 @@ def resolve_models(settings: Settings) -> Models:
     options = pair.template_options if pair else {}
     length = settings.max_model_len or limit
     return Models(ref, _pin(ref), block and _pin(block), lookup, taps, length, options)
+
+
+def _check_drafter(ref: str | None, target: TargetConfig, settings: Settings) -> tuple[int, ...]:
+    """Returns its taps."""
+    if ref is None:
+        for name in DRAFTER_OVERRIDES:
+            if getattr(settings, name) is not None:
+                raise PacelineError(
+                    f"{name} is set, but there is no block drafter for it to change"
+                )
+        return ()
+    checkpoint = open_drafter(_unpack(ref), target, settings.overrides)
+    for doubt in checkpoint.doubts:
+        logger.warning("%s", doubt)
+    return checkpoint.config.taps
 
 
 def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, bool]:

@@ -123,7 +123,10 @@ class TargetService:
             if self._unproven.hits < _USELESS_ACCEPTANCE * self._unproven.tries:
                 logger.warning(
                     "Acceptance is near zero: %d of the first %d guesses. The text is unaffected, "
-                    "but the drafter may be for another model, or state a wrong mask id or taps",
+                    "but drafts gain nothing. The drafter may be for another model or chat "
+                    "template, or its file may state the wrong taps, mask id, first row, block "
+                    "size, RoPE base or window. paceline inspect shows them, and options such as "
+                    "--drafter-first-row override all but the taps",
                     self._unproven.hits,
                     self._unproven.tries,
                 )

@@ -11,7 +11,7 @@ from paceline.config import Settings
 from paceline.engines import cpu_threads, load_target
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.models import resolve_models
-from paceline_workers.checkpoints.target import open_target
+from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
 from paceline_workers.training.corpus import BATCH, Corpus
 from paceline_workers.training.recipe import Recipe, requests_for, taps_for
@@ -30,7 +30,7 @@ class TrainingRun:
         config = self._target.config
         self.models = replace(models, taps=taps_for(config))
 
-        tokenizer = Tokenizer(config.folder, models.template_options)
+        tokenizer = Tokenizer(config, models.template_options)
         chats = (tokenizer.render_chat([{"role": "user", "content": text}]) for text in texts)
         prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
         room = models.max_model_len - recipe.answer_tokens
@@ -40,8 +40,7 @@ class TrainingRun:
             raise PacelineError(f"all the prompts {too_long}")
         if len(fitting) < len(prompts):
             logger.warning("Skipping %d prompts that %s", len(prompts) - len(fitting), too_long)
-        ends = config.end_token_ids | tokenizer.end_token_ids
-        self.requests = requests_for(fitting, models.target, ends, recipe)
+        self.requests = requests_for(fitting, models.target, tokenizer.end_token_ids, recipe)
         self._corpus = Corpus(work / "answers")
 
     @property

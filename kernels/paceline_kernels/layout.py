@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +23,19 @@ class Segment:
     pages: Sequence[int]
     cached: int
     parents: Sequence[int]
+    seat: int = 0
+    """Which of the fixed-size memories is the sequence's: recurrent states, and window rings."""
+    settled: bool = False
+    """Whether this is a chain that will be kept whole, so that recurrent states may move on."""
 
 
 def chain(rows: int) -> range:
     """The parents of a tree without branches: a prompt chunk, a chain of drafts or a plain row."""
     return range(-1, rows - 1)
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)
 
 
 def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
@@ -47,6 +57,24 @@ def _walk(parents: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
     return depths, enters, [enter + size for enter, size in zip(enters, sizes, strict=True)]
 
 
+class ByRow(NamedTuple):
+    positions: Tensor
+    slots: Tensor
+    enters: Tensor
+    exits: Tensor
+    parents: Tensor
+
+
+class BySegment(NamedTuple):
+    starts: Tensor
+    """Each segment's first row, and then the number of rows."""
+    cached: Tensor
+    seats: Tensor
+    settled: Tensor
+    tables: Tensor
+    """[segments, table_width] pages."""
+
+
 class Layout:
     """Segments flattened into one int32 tensor, which every back end reads.
 
@@ -58,7 +86,7 @@ class Layout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self.segments = segments
         self.table_width = max(len(segment.pages) for segment in segments)
-        positions, slots, enters, exits, tables = (array("i") for _ in range(5))
+        positions, slots, enters, exits, parents, tables = (array("i") for _ in range(6))
         starts = array("i", [0])
         for segment in segments:
             depths, entered, left = _walk(segment.parents)
@@ -66,26 +94,38 @@ class Layout:
             slots.extend(slots_of(segment.pages, range(segment.cached, segment.cached + len(left))))
             enters.extend(entered)
             exits.extend(left)
+            parents.extend(segment.parents)
             starts.append(len(slots))
             tables.extend([*segment.pages, *[0] * (self.table_width - len(segment.pages))])
-        cached = array("i", [segment.cached for segment in segments])
         self.rows = len(slots)
+        ends = [end for end, each in zip(starts[1:], segments, strict=True) if not each.settled]
+        self.unsettled_rows = max(ends, default=0)
+        """How many leading rows it takes to cover every segment that is not settled."""
         self.last_position = max(positions)
         self.last_page = max(tables)
         self.row_starts = starts.tolist()
-        packed = positions + slots + enters + exits + starts + cached + tables
-        self.packed = torch.frombuffer(packed, dtype=torch.int32).to(device)
+        packed = positions + slots + enters + exits + parents + starts
+        packed.extend([segment.cached for segment in segments])
+        packed.extend([segment.seat for segment in segments])
+        packed.extend([segment.settled for segment in segments])
+        self.packed = torch.frombuffer(packed + tables, dtype=torch.int32).to(device)
 
-    def by_row(self) -> tuple[Tensor, ...]:
-        """`positions`, `slots`, `enters` and `exits`, each [rows]."""
-        return self.packed[: 4 * self.rows].view(4, -1).unbind()
+    @cached_property
+    def by_row(self) -> ByRow:
+        return ByRow(*self.packed[: 5 * self.rows].view(5, -1))
 
-    def by_segment(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Row `starts` [segments + 1], `cached` [segments] and page `tables` [segments, width]."""
+    @cached_property
+    def by_segment(self) -> BySegment:
         count = len(self.segments)
-        rest = self.packed[4 * self.rows :]
-        return (
-            rest[: count + 1],
-            rest[count + 1 : 2 * count + 1],
-            rest[2 * count + 1 :].view(count, -1),
-        )
+        sizes = [count + 1, count, count, count, count * self.table_width]
+        starts, cached, seats, settled, tables = self.packed[5 * self.rows :].split(sizes)
+        return BySegment(starts, cached, seats, settled, tables.view(count, -1))
+
+    def rows_of(self, segment: int) -> slice:
+        return slice(*self.row_starts[segment : segment + 2])
+
+    def ancestors(self, segment: int) -> Tensor:
+        """The mask as a matrix, for the reference: whether row `j` is row `i` or above it."""
+        rows = self.rows_of(segment)
+        enters, exits = self.by_row.enters[rows], self.by_row.exits[rows]
+        return (enters <= enters[:, None]) & (enters[:, None] < exits)

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from paceline import cli
 from paceline.prompts import BUILT_IN, read_prompts
 from tests.cluster.harness import Server
-from tests.support import DSPARK, GREEDY, PROMPT, TINY
+from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, TINY, edited
 
+STALE = GOLDEN / "gguf" / "lucebox_dflash_stale_mask.gguf"
 IDS = ",".join(map(str, PROMPT))
 
 
@@ -81,14 +82,99 @@ def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("target", "head", "cases"),
+    [
+        ("qwen35-q4km/model-Q4_K_M.gguf", "none", [(0, 0)]),
+        ("laguna/hf", "domino", [(0, 0), (2, 0.8)]),
+    ],
+)
+def test_a_trained_pair_keeps_the_text(paceline, tmp_path, target, head, cases):
+    out, target = tmp_path / "drafter.gguf", TARGETS / target
+    options = ["--max-prompts", 3, "--max-tokens", 32, "--epochs", 120, "--head", head]
+    paceline("train", target, "--prompts", BUILT_IN, "--out", out, *options)
+    assert {"none": "dflash"}.get(head, head) in paceline("inspect", out, "--target", target)
+    for index, temperature in cases:  # Random weights teach nothing beyond the training answers.
+        options = [
+            "--prompt",
+            read_prompts(BUILT_IN, 3)[index].prompt,
+            "--max-tokens",
+            48,
+            "--json",
+        ]
+        options += ["--drafter", out, "--temperature", temperature, "--seed", index, "--budget", 5]
+        plain, *drafted = (
+            json.loads(paceline("generate", target, *options, "--speculation", mode))
+            for mode in ("off", "chain", "tree")
+        )
+        for reply in drafted:
+            assert reply["choices"] == plain["choices"]
+            assert 0 < reply["speculation"]["accepted"] < reply["speculation"]["drafted"]
+
+
+@pytest.mark.parametrize("outtype", ["bf16", "Q8_0"])
+def test_convert_writes_the_overrides_in(paceline, tmp_path, outtype):
+    out = tmp_path / "a drafter.gguf"
+    paceline("convert", STALE, out, "--drafter-mask-token-id", 259, "--outtype", outtype)
+    assert list(tmp_path.iterdir()) == [out]
+    assert outtype.upper() in paceline("inspect", out)
+    options = ["--prompt-ids", IDS, "--max-tokens", 20, "--speculation", "chain", "--budget", 7]
+    options += ["--dtype", "float32", "--json"]
+    converted, overridden = (
+        json.loads(paceline("generate", TINY, "--drafter", *drafter, *options))["speculation"]
+        for drafter in ([out], [STALE, "--drafter-mask-token-id", 259])
+    )
+    assert converted == overridden
+    assert converted["accepted"] > 10
+
+
+def test_convert_leaves_the_old_file_if_it_fails(paceline, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    out = tmp_path / "drafter.gguf"
+    out.write_text("old")
+    monkeypatch.setattr("gguf.GGUFWriter.write_tensors_to_file", fill_the_disk)
+    assert "No space left" in paceline("convert", DSPARK, out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_inspect(paceline, tmp_path):
+    drafter = paceline(
+        "inspect", GOLDEN / "drafters" / "speculators_dspark_legacy", "--target", TINY
+    )
+    for fact in (
+        "dspark",
+        "Markov of rank 16, with confidence",
+        "first row 1",
+        "1, 3, 4",
+        "drafts 160",
+        "BF16",
+        "sound, and fits",
+    ):
+        assert fact in drafter
+    target = paceline("inspect", TARGETS / "qwen35-q4km")
+    for fact in ("qwen3_5", "3 x gated DeltaNet", "Q6_K", "end tokens 304, 306"):
+        assert fact in target
+    broken = edited(DSPARK, tmp_path, tensors={"norm.weight": torch.full([64], torch.nan)})
+    assert "norm.weight holds NaN" in paceline("inspect", broken)
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["generate", "/no/such/model", "--prompt", "a"], "not an existing file or folder"),
         (["serve", "/no/such/model", "--address", "127.0.0.1:1"], "not an existing file or folder"),
-        (["generate", f"{TINY}/config.json", "--prompt", "a"], "must be a Hugging Face folder"),
+        (["generate", f"{TINY}/config.json", "--prompt", "a"], "nor a Hugging Face folder"),
         (["generate", TINY, "--drafter", TINY, "--prompt", "a"], "Qwen3ForCausalLM"),
         (["generate", "~nobody-here/" + "x" * 300, "--prompt", "a"], "not an existing file"),
-        (["generate", "some/repo:Q4_K_M", "--prompt", "a"], "not supported yet"),
+        (["generate", f"{TARGETS}/qwen3:Q4_K_M", "--prompt", "a"], "no GGUF files for Q4_K_M"),
+        (["generate", DSPARK, "--prompt", "a"], "is a drafter, not a target"),
+        (["generate", TINY, "--drafter-window", 9, "--prompt", "a"], "no block drafter"),
+        (["inspect", DSPARK, "--target", TARGETS / "qwen3/hf"], "272 tokens and the target's 320"),
+        (["inspect", STALE], "is 248070, outside the vocabulary of 272"),
+        (["convert", STALE, "a.gguf"], "--drafter-mask-token-id"),
+        (["convert", TINY, "a.gguf"], "is not a drafter"),
+        (["convert", DSPARK, "a.bin"], "must end in .gguf"),
         (["generate", TINY, "--max-model-len", 2, "--prompt-ids", "1,2"], "leaves no room"),
         (["serve", TINY, "--host", "127.0.0..1"], "not a host name"),
         (["generate", TINY], "exactly one of"),

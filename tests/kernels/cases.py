@@ -1,20 +1,30 @@
-"""Attention inputs at awkward sizes, for every back end."""
+"""Inputs at awkward sizes, for every back end."""
 
+from dataclasses import replace
+
+import gguf
 import torch
 from hypothesis import strategies
 
 from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.reference import NO_WINDOW, AttentionSpec
+from paceline_kernels.quantized import Quantized
+from paceline_kernels.reference import AttentionSpec, DeltaSpec, MlpWeights, Routing
 
 PAGES = 24
 TREE = [-1, 0, 0, 1, 2, 1, 5, 0, 4]
-# heads, kv_heads, head_dim, causal, window
+# heads, kv_heads, head_dim, rotated dimensions, gate columns, the rest of the spec
 SHAPES = [
-    (9, 3, 64, True, NO_WINDOW),
-    (4, 4, 16, True, NO_WINDOW),
-    (8, 1, 128, False, NO_WINDOW),
-    (4, 2, 48, True, 3),
-    (4, 2, 32, False, 20),
+    (9, 3, 64, 64, 0, {}),
+    (4, 4, 16, 8, 4, {"gate": "softplus"}),
+    (8, 1, 128, 32, 1024, {"causal": False, "gate": "sigmoid"}),
+    (4, 2, 48, 48, 0, {"window": 3}),
+    (4, 2, 32, 32, 0, {"causal": False, "window": 20, "ahead": 20}),
+    (2, 2, 16, 16, 0, {"causal": False, "window": 5, "anchored": True}),
+]
+ROUTINGS = [
+    (Routing(7, 3, normalize=False), 0),
+    (Routing(7, 2), 8),
+    (Routing(7, 2, True, scale=2.5, softcap=2.0, bias=torch.linspace(0.3, -0.3, 7)), 7),
 ]
 
 trees = strategies.lists(strategies.floats(0, 1, exclude_max=True), max_size=24).map(
@@ -26,19 +36,19 @@ def ancestors(parents, row):
     return [*ancestors(parents, parents[row]), row] if row >= 0 else []
 
 
-def attend(backend, heads, kv_heads, head_dim, causal, window):
+def attend(backend, heads, kv_heads, head_dim, rotated, gates, options):
     """Fill three contexts, then run a tree, a plain row and a prompt chunk in one batch."""
     generator = torch.Generator().manual_seed(1)
 
     def random(*shape):
         return torch.randn(shape, generator=generator)
 
-    turns = random(256, head_dim // 2)
+    turns = random(256, rotated // 2)
     angles = torch.stack([turns.cos(), turns.sin()], dim=1).to(backend.device)
     norms = [backend.norm(1 + 0.1 * random(head_dim), 1e-6) for _ in "qk"]
     cache = backend.cache(2, PAGES, kv_heads, head_dim)
     cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)  # No unwritten slot may be read.
-    attention = backend.attention(AttentionSpec(heads, angles, *norms, causal, window), cache, 1)
+    attention = backend.attention(AttentionSpec(heads, angles, *norms, **options), cache, 1)
 
     pages = torch.randperm(PAGES, generator=generator).view(3, -1).tolist()
     before = [Segment(pages[0], 0, chain(63)), Segment(pages[1], 0, chain(16))]
@@ -50,5 +60,62 @@ def attend(backend, heads, kv_heads, head_dim, causal, window):
         Segment(pages[2], 0, chain(37)),
     ]
     layout = Layout(batch, backend.device)
-    qkv = backend.activations(random(layout.rows, (heads + 2 * kv_heads) * head_dim))
+    qkv = backend.activations(random(layout.rows, (heads + 2 * kv_heads) * head_dim + gates))
     return attention(qkv, layout).float().cpu()
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def random_blocks(kind, *shape):
+    """Every bit is random but those of the float16 scales, so that all codes occur."""
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    generator = torch.Generator().manual_seed(sum(shape))
+    count = (*shape[:-1], shape[-1] // block)
+    data = torch.randint(256, (*count, size), generator=generator, dtype=torch.uint8)
+    for word in {"Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [-1]}.get(kind.name, [0]):
+        data.view(torch.float16)[..., word] = torch.randn(count, generator=generator) * (
+            1e-3 if block == 32 else 3e-5
+        )
+    return Quantized(kind, data.flatten(-2))
+
+
+def delta_spec(backend, tiled, key_dim=24, value_dim=32, taps=4):
+    kernel = random(taps, 4 * key_dim + 6 * value_dim)
+    floats = map(backend.floats, (kernel, -random(6).exp(), random(6).flip(0)))
+    return DeltaSpec(
+        2, 6, key_dim, value_dim, tiled, *floats, backend.norm(random(value_dim), 1e-6)
+    )
+
+
+def recur(backend, spec):
+    """Prompts of two lengths; then a tree, a plain row and a new prompt; then a row after each."""
+    layer, outputs = backend.delta_net(spec, seats=4), []
+    layer.states.fill_(torch.nan), layer.tails.fill_(torch.nan)  # A new sequence reads neither.
+    steps = [
+        [(0, chain(70), 3, True), (0, chain(2), 0, True)],
+        [(70, TREE, 3, False), (2, chain(1), 0, True), (0, chain(19), 1, True)],
+        [(70, chain(1), 3, True), (3, chain(1), 0, True), (19, chain(1), 1, True)],
+    ]
+    for step in steps:
+        layout = Layout([Segment([0] * 8, *fields) for fields in step], backend.device)
+        width = spec.channels + spec.value_heads * (spec.value_dim + 2)
+        outputs.append(layer(backend.activations(random(layout.rows, width)), layout))
+    return torch.cat(outputs).float().cpu()
+
+
+def mix(backend, routing, scores, rows=slice(None)):
+    """With `scores` there is a shared expert, and with one more than the experts, its gate."""
+    kinds = gguf.GGMLQuantizationType
+    stacked = MlpWeights(
+        random_blocks(kinds.Q4_K, 7, 64, 256),
+        random_blocks(kinds.Q6_K, 7, 64, 256),
+        random_blocks(kinds.Q8_0, 7, 256, 64),
+    )
+    shared = MlpWeights(random(24, 256) / 16, random(24, 256).flip(0) / 16, random(256, 24) / 5)
+    if routing.bias is not None:
+        routing = replace(routing, bias=backend.floats(routing.bias))
+    experts = backend.experts(routing, stacked, shared if scores else None)
+    x, logits = backend.activations(random(19, 256)[rows]), random(19, scores or 7)[rows]
+    return experts(x, backend.floats(logits), torch.ones_like(x)).float().cpu()

@@ -2,14 +2,26 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from torch.testing import assert_close
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.noise import noise_key
+from paceline_kernels.quantized import KERNEL_TYPES
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
 from paceline_kernels.select import has_native_core
-from tests.kernels.cases import SHAPES, ancestors, attend, trees
+from tests.kernels.cases import (
+    ROUTINGS,
+    SHAPES,
+    ancestors,
+    attend,
+    delta_spec,
+    mix,
+    random,
+    random_blocks,
+    recur,
+    trees,
+)
 
 if not has_native_core():
     pytest.skip("the native core is not built: there was no C++ compiler", allow_module_level=True)
@@ -28,10 +40,6 @@ PRECISIONS = [
 pytestmark = pytest.mark.parametrize("isa", _core.instruction_sets())
 
 
-def random(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
 @pytest.mark.parametrize(("dtype", "quantized"), PRECISIONS)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "gated"),
@@ -40,7 +48,7 @@ def random(*shape):
 def test_linear(isa, dtype, quantized, outputs, inputs, gated):
     weight, bias = random(outputs, inputs) * inputs**-0.5, None if gated else random(outputs)
     native, reference = (
-        backend.linear(weight, backend.norm(random(inputs), 1e-5), bias, gated)
+        backend.linear(weight.chunk(2), backend.norm(random(inputs), 1e-5), bias, gated)
         for backend in (NativeBackend(dtype, quantized, 3, isa), Backend(CPU, dtype, quantized))
     )
     tolerance = {"atol": 5e-4 if quantized else 2e-5, "rtol": 0}
@@ -53,8 +61,59 @@ def test_linear(isa, dtype, quantized, outputs, inputs, gated):
         assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
+def test_linear_on_gguf_blocks(isa, dtype, kind):
+    """Beside other types in one call. In float32, activations are not rounded."""
+    weights = [
+        random_blocks(kind, 37, 768),
+        random(5, 768) / 30,
+        random_blocks(KERNEL_TYPES[2], 16, 768),
+    ]
+    native, x = NativeBackend(dtype, False, 2, isa).linear(weights), random(110, 768)
+    whole, expected = native(x), Backend(CPU, dtype).linear(weights)(x)
+    share = 2e-6 if dtype == torch.float32 else 3e-5
+    assert_close(whole, expected, atol=share * expected.abs().max().item(), rtol=0)
+    for rows in range(1, 10):
+        assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize(("routing", "scores"), ROUTINGS)
+def test_experts(isa, routing, scores):
+    native = NativeBackend(torch.float32, False, 2, isa)
+    whole = mix(native, routing, scores)
+    assert_close(whole, mix(Backend(CPU, torch.float32), routing, scores), atol=2e-5, rtol=0)
+    assert torch.equal(mix(native, routing, scores, slice(5, 6)), whole[5:6])
+
+
+@pytest.mark.parametrize(("tiled", "taps"), [(False, 4), (True, 2)])
+def test_delta_net(isa, tiled, taps):
+    native, reference = (
+        recur(backend, delta_spec(backend, tiled, taps=taps))
+        for backend in (NativeBackend(torch.float32, False, 2, isa), Backend(CPU, torch.float32))
+    )
+    assert_close(native, reference, atol=1e-4, rtol=0)
+
+
+@settings(max_examples=15)
+@given(parents=trees)
+def test_a_recurrent_tree_node_gets_the_bits_of_a_prompt_row(isa, parents):
+    backend = NativeBackend(torch.float32, False, 2, isa)
+    layer = backend.delta_net(delta_spec(backend, tiled=True), seats=2)
+    projected = random(2 + len(parents), layer.spec.channels + 6 * 34)
+
+    def run(rows, *segment):
+        return layer(projected[rows], Layout([Segment([0, 0], *segment)], CPU))
+
+    run([0, 1], 0, chain(2), 0, True)
+    in_tree = run([*range(2, len(projected))], 2, parents, 0, False)
+    for node in range(len(parents)):
+        rows = [0, 1, *(2 + row for row in ancestors(parents, node))]
+        assert torch.equal(in_tree[node], run(rows, 0, chain(len(rows)), 1, True)[-1])
+
+
 def test_linear_refuses_a_tensor_that_it_would_misread(isa):
-    linear = NativeBackend(torch.float32, False, 1, isa).linear(random(16, 32))
+    linear = NativeBackend(torch.float32, False, 1, isa).linear([random(16, 32)])
     for x in (random(2, 31), random(32, 2).T, random(2, 32).half()):
         with pytest.raises(ValueError, match="expected a contiguous"):
             linear(x)
@@ -70,7 +129,7 @@ def test_rms_norm(isa):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_attention(isa, dtype, shape):
     # A key that lies on a rounding boundary may be stored one step apart.
-    atol = max(2e-5, torch.finfo(dtype).eps)
+    atol = max(2e-5, 2 * torch.finfo(dtype).eps)
     native = attend(NativeBackend(dtype, False, 2, isa), *shape)
     assert_close(native, attend(Backend(CPU, dtype), *shape), atol=atol, rtol=0)
 

@@ -4,16 +4,16 @@ import gguf
 import torch
 from hypothesis import given
 
-from paceline_kernels import q8
 from paceline_kernels.layout import Layout, Segment
 from paceline_kernels.noise import gumbel, noise_key
+from paceline_kernels.quantized import to_q8
 from tests.kernels.cases import ancestors, trees
 
 
 @given(trees)
 def test_intervals_are_the_ancestor_mask(parents):
     layout = Layout([Segment([5, 2], 7, parents)], torch.device("cpu"))
-    positions, slots, enters, exits = (field.tolist() for field in layout.by_row())
+    positions, slots, enters, exits, _ = (field.tolist() for field in layout.by_row)
     for row in range(len(parents)):
         seen = [key for key in range(len(parents)) if enters[key] <= enters[row] < exits[key]]
         assert seen == ancestors(parents, row)
@@ -25,8 +25,7 @@ def test_q8_is_what_gguf_defines():
     weight = torch.randn(20, 96, generator=torch.Generator().manual_seed(0))
     weight[3] = 0
     kind = gguf.GGMLQuantizationType.Q8_0
-    expected = gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
-    assert torch.equal(q8.dequantize(*q8.quantize(weight)), torch.from_numpy(expected))
+    assert torch.equal(to_q8(weight).data, torch.from_numpy(gguf.quantize(weight.numpy(), kind)))
 
 
 def test_noise_is_gumbel_and_independent_between_keys():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -37,7 +38,9 @@ def test_the_start_up_check_chooses_triton():
 
 def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch, caplog):
     right = gpu.tree_attention
-    monkeypatch.setattr(gpu, "tree_attention", lambda *inputs: right(*inputs[:4], False, inputs[5]))
+    monkeypatch.setattr(
+        gpu, "tree_attention", lambda *inputs: right(*inputs[:4], replace(inputs[4], causal=False))
+    )
     assert type(gpu_backend(DEVICE, torch.float16, 6, 2, 64)) is Backend
     assert "Triton attention is not usable" in caplog.text
 

@@ -1,18 +1,19 @@
 """Drafters against the numbers of their authors' code."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment
 from paceline_kernels.reference import Backend
+from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.drafters.writer import write_gguf
+from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.drafter.block import Context
 from paceline_workers.drafter.tree import Guess, grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, Draft
-from paceline_workers.requests import Request
+from paceline_workers.requests import Request, Sampling
 from paceline_workers.target.sequence import Sequence
 from tests.support import (
     GOLDEN,
@@ -22,74 +23,52 @@ from tests.support import (
     block_drafter,
     chain,
     drafter_engine,
+    finish,
     rounds_of,
     run,
     target_engine,
     tokens_of,
     tree,
 )
+from tests.workers.goldens import check_numbers, check_rounds, read
 
-FOLDERS = ["zlab_dflash", "zlab_dflash_swa", "zlab_dflash_yarn", "deepspec_dflash"]
-FOLDERS += ["deepspec_dspark", "deepspec_dspark_gated", "deepspec_dspark_rnn"]
-CASES = {f"drafters/{name}": name for name in FOLDERS} | {
-    "gguf/llamacpp_dflash.gguf": "zlab_dflash",
-    "gguf/llamacpp_dflash_swa.gguf": "zlab_dflash_swa",
-    "gguf/llamacpp_dflash_yarn.gguf": "zlab_dflash_yarn",
-    "gguf/llamacpp_dflash_row0.gguf": "deepspec_dflash",
-    "gguf/llamacpp_dspark.gguf": "deepspec_dspark",
-    "gguf/llamacpp_dspark_d2t.gguf": "speculators_dspark_legacy",
+# Each source, the case whose numbers it must give, and what the user has to say about it.
+CASES = {
+    str(next(folder.glob("*.gguf"), folder).relative_to(GOLDEN)): (folder.name, {})
+    for folder in sorted((GOLDEN / "drafters").iterdir())
+} | {
+    f"gguf/{name}": (facts["same_as"], {"mask_token_id": facts.get("with_mask_token_id")})
+    for name, facts in read("gguf", "index.json").items()
+    if "same_as" in facts
 }
-QUANTIZED = {"gguf/llamacpp_dflash_q8_0.gguf": "zlab_dflash"}
+assert len(CASES) == 16 + 11
 
 
-def read(*parts):
-    return json.loads(GOLDEN.joinpath(*parts).read_text())
+@pytest.mark.parametrize("how", ["as it is", "on the reference", "converted"])
+@pytest.mark.parametrize("source", CASES)
+def test_numbers_and_rounds(source, how, tmp_path):
+    (case, overrides), path = CASES[source], GOLDEN / source
+    if how == "converted":
+        checkpoint = open_drafter(str(path), None, Overrides(**overrides))
+        path, overrides = tmp_path / "converted.gguf", {}
+        write_gguf(path, checkpoint, case, "bf16")
+    on = Backend(torch.device("cpu"), torch.float32) if how == "on the reference" else None
+    if "q8_0" not in source:
+        check_numbers(block_drafter(path, on=on, **overrides), case)
+    check_rounds(block_drafter(path, on=on, **overrides), case)
 
 
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "on", [backend(), Backend(torch.device("cpu"), torch.float32)], ids=["best", "reference"]
-)
-@pytest.mark.parametrize(("path", "case"), CASES.items())
-def test_numbers(path, case, on):
-    expected = read("drafters", case, "expected.json")
-    tensors = load_file(GOLDEN / "drafters" / case / "expected.safetensors")
-    drafter, context = block_drafter(GOLDEN / path, on=on), Context()
-    model, config = drafter.model, drafter.model.config
-    for key in ("block_size", "first_row", "num_drafts", "mask_token_id"):
-        assert getattr(config, key) == expected["resolved"][key]
-    assert list(config.taps) == expected["resolved"]["taps"]
-
-    for index, step in enumerate(expected["steps"]):
-        drafter.extend([(context, tensors["features"][context.length : step["start"]])])
-        block = Segment(context.pages, context.length, range(-1, config.block_size - 1))
-        (hidden,) = model.forward([step["anchor"]], Layout([block], on.device))
-        close(hidden, tensors[f"step{index}.hidden"])
-        hidden = hidden[config.first_row :]
-        base = model.base_logits(hidden)
-        close(base, tensors[f"step{index}.base_logits"])
-        if head := model.dspark:
-            state = head.start
-            for j, previous in enumerate([step["anchor"], *step["draft_tokens"][:-1]]):
-                logits, state = head.correct(base[j : j + 1], hidden[j : j + 1], previous, state)
-                close(logits[0], tensors[f"step{index}.corrected_logits"][j])
-                confidence = head.confidence(hidden[j : j + 1], previous)
-                close(torch.tensor(confidence), tensors[f"step{index}.confidence"][j])
-
-
-@pytest.mark.parametrize(("path", "case"), (CASES | QUANTIZED).items())
-def test_rounds(path, case):
-    drafter = drafter_engine(GOLDEN / path)
-    engine = target_engine(taps=drafter.blocks.model.config.taps)
-    commits = run(engine, Request("a", PROMPT, 64), chain(15), LocalLink(drafter))
-    assert tokens_of(commits) == GREEDY
-    steps = read("drafters", case, "expected.json")["steps"]
-    assert [
-        (r.start, r.anchor, r.tokens, r.accepted) for r in rounds_of(commits)[: len(steps)]
-    ] == [(step["start"], step["anchor"], step["draft_tokens"], step["accepted"]) for step in steps]
+@pytest.mark.parametrize("source", [source for source in CASES if source.startswith("drafters")])
+def test_trees_and_samples_keep_the_text(source):
+    link = LocalLink(drafter_engine(GOLDEN / source))
+    engine = target_engine(link.engine.blocks.model.config.taps)
+    for sampling in (Sampling(), Sampling(temperature=0.1, seed=5)):
+        plain = tokens_of(run(engine, Request("plain", PROMPT, 24, sampling)))
+        for name, plan in {"chain": chain(5), "tree": tree(12), "wide": tree(40)}.items():
+            engine.add(Request(name, PROMPT, 24, sampling), plan, link)
+        for commits in finish(engine).values():
+            assert tokens_of(commits) == plain
+            assert len(rounds_of(commits)) < 23
 
 
 @pytest.mark.parametrize(
@@ -103,10 +82,7 @@ def test_ddtree_shapes(case):
     )
     assert draft == (case["tokens"], case["parents"])
     if "visible" in case:
-        _, _, enters, exits = Layout(
-            [Segment([0] * 9, 0, draft.parents)], torch.device("cpu")
-        ).by_row()
-        visible = (enters <= enters[:, None]) & (enters[:, None] < exits)
+        visible = Layout([Segment([0] * 9, 0, draft.parents)], torch.device("cpu")).ancestors(0)
         assert ["".join(map(str, row)) for row in visible.int().tolist()] == case["visible"]
 
 
@@ -135,16 +111,13 @@ def test_ddtree_rounds(case):
     ]
 
 
-def test_each_tree_node_is_scored_given_its_own_path():
-    """With a recurrent head, the order in which nodes are expanded must not matter."""
-    drafter, context = block_drafter(GOLDEN / "drafters" / "deepspec_dspark_rnn"), Context()
-    features = load_file(GOLDEN / "drafters" / "deepspec_dspark_rnn" / "expected.safetensors")[
-        "features"
-    ]
+@pytest.mark.parametrize("case", ["deepspec_dspark_rnn", "domino"])
+def test_each_tree_node_is_scored_given_its_own_path(case):
+    """With a recurrent head, it must not matter which other nodes were expanded, if any."""
+    drafter, context = block_drafter(GOLDEN / "drafters" / case), Context()
+    features = load_file(GOLDEN / "drafters" / case / "expected.safetensors")["features"]
     drafter.extend([(context, features[:13])])
     alone, crowded = drafter.run([(context, GREEDY[0], Ask(True, 7, 7, (), 0, 0))] * 2)
-    for path in [(), (5,)]:
-        alone(path, 0)
     for path in [(), (5,), (9,), (9, 6)]:
         crowded(path, 0)
     assert crowded((5, 6), 0) == alone((5, 6), 0) != crowded((9, 6), 0)

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paceline_workers.checkpoints.drafter import DrafterCheckpoint
-from paceline_workers.checkpoints.weights import Stored, Weights
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.checks import check_drafter
+from paceline_workers.checkpoints.weights import Weights, held
 from paceline_workers.drafter.block import BlockDrafter, Context
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
@@ -27,7 +28,7 @@ from tests.support import (
 )
 
 RECIPE = Recipe(
-    answer_tokens=40, epochs=40, draft_vocab_size=128, markov_rank=32, window=20,
+    answer_tokens=40, epochs=40, draft_vocab_size=128, head_rank=32, window=20,
     answers_per_step=2, anchors_per_answer=32,
 )  # fmt: skip
 TAPS = taps_for(tiny_target().config)
@@ -41,10 +42,10 @@ def make_trainer(folder, recipe=RECIPE):
     return Trainer(tiny_target(), corpus, REQUESTS, recipe, torch.device("cpu"))
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+@pytest.fixture(scope="module", params=["dspark", "domino", "none"])
+def trained(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("corpus")
-    trainer = make_trainer(folder)
+    trainer = make_trainer(folder, replace(RECIPE, head=request.param))
     losses = list(trainer.train())
     assert losses[-1] < losses[0] / 2
     return trainer, Corpus(folder).read(REQUESTS[0])
@@ -54,11 +55,10 @@ def test_the_student_computes_what_the_server_does(trained):
     trainer, answer = trained
     student, anchors = trainer.student, torch.tensor([40, 14, 27])
     previous = answer.tokens[anchors[:, None] + torch.arange(RECIPE.block_size)]
-    logits, confidence = student(answer.features, anchors, previous)
+    logits, confidence, _ = student(answer.features, anchors, previous)
 
-    stored = {name: Stored(name, tuple(t.shape), t.detach) for name, t in student.export().items()}
-    checkpoint = DrafterCheckpoint(student.config, Weights(TINY, stored))
-    checkpoint.check(tiny_target().config)
+    checkpoint = DrafterCheckpoint(student.config, Weights(TINY, held(student.export())))
+    check_drafter(checkpoint, tiny_target().config)
     drafter = BlockDrafter(DFlashModel(checkpoint, tiny_target(), backend(), 512, 32))
     for index, (anchor, *path) in enumerate(previous.tolist()):
         context = Context()
@@ -68,9 +68,9 @@ def test_the_student_computes_what_the_server_does(trained):
             best = block(tuple(path[:depth]), 0)[0]
             log_chance, column = logits[index, depth].log_softmax(0).max(0)
             assert best == (student.token_ids[column], pytest.approx(log_chance.item(), abs=1e-3))
-            chance = confidence[index, depth].sigmoid().item()
+            chance = 1 if confidence is None else confidence[index, depth].sigmoid().item()
             assert block(tuple(path[:depth]), chance - 1e-3)
-            assert not block(tuple(path[:depth]), chance + 1e-3)
+            assert confidence is None or not block(tuple(path[:depth]), chance + 1e-3)
 
 
 def test_the_written_file_drafts_what_it_learned(trained, tmp_path):

@@ -1,10 +1,6 @@
 """Which cache pages are free."""
 
-from paceline_kernels.layout import PAGE_SIZE
-
-
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SIZE)
+from paceline_kernels.layout import pages_for
 
 
 class PagePool:

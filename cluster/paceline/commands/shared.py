@@ -11,11 +11,12 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from paceline.config import Settings, read_settings
+from paceline.config import DRAFTER_OVERRIDES, Settings, read_settings
 from paceline_workers.errors import PacelineError
 
 ENGINE_SETTINGS = (
     "drafter",
+    *DRAFTER_OVERRIDES,
     "dtype",
     "quantization",
     "max_model_len",
@@ -29,19 +30,20 @@ ENGINE_SETTINGS = (
 Command = Callable[..., None]
 
 
-def with_settings(*names: str) -> Callable[[Command], Command]:
+def with_settings(*names: str, model: bool = True) -> Callable[[Command], Command]:
     """Replace a command's first parameter, its `Settings`, with MODEL and the named options."""
+    first = ["model"] if model else []
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            values = {name: arguments.pop(name) for name in ("model", *names)}
+            values = {name: arguments.pop(name) for name in (*first, *names)}
             given = {k: v for k, v in values.items() if v != Settings.model_fields[k].default}
             command(read_settings(given), **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]
         parameters = [
-            _parameter("model"),
+            *map(_parameter, first),
             *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
             *map(_parameter, names),
         ]
@@ -74,6 +76,12 @@ def check_writable(path: Path) -> None:
         raise PacelineError(
             f"cannot write {path}: it must be a file in an existing, writable folder"
         )
+
+
+def check_gguf_output(path: Path) -> None:
+    if path.suffix != ".gguf":
+        raise PacelineError(f"the file to write must end in .gguf, and {path} does not")
+    check_writable(path)
 
 
 def progress_bar() -> Progress:

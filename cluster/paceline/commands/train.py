@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from paceline.commands.shared import check_writable, progress_bar, with_settings
+from paceline.commands.shared import check_gguf_output, progress_bar, with_settings
 from paceline.config import Settings
 from paceline.prompts import read_prompts
 from paceline_workers.errors import PacelineError
-from paceline_workers.training.recipe import Recipe
+from paceline_workers.training.recipe import HeadKind, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -42,18 +42,19 @@ def train(
     draft_vocab_size: Annotated[
         int, typer.Option(min=16, help="How many of the commonest tokens it can draft.")
     ] = Recipe.draft_vocab_size,
+    head: Annotated[
+        HeadKind, typer.Option(help="What corrects each draft for those before it.")
+    ] = Recipe.head,
     keep_work: Annotated[
         bool, typer.Option("--keep-work", help="Keep the answers in OUT.work, to train on again.")
     ] = False,
 ) -> None:
     """Make a drafter for a model from the model's own answers. Run it again to resume."""
     texts = [prompt.prompt for prompt in read_prompts(prompts, max_prompts)]
-    if out.suffix != ".gguf":
-        raise PacelineError(f"--out must end in .gguf, and {out} does not")
     if not 0 < epochs <= 1000:
         raise PacelineError(f"--epochs must be above 0 and at most 1000, not {epochs}")
-    check_writable(out)
-    recipe = Recipe(max_tokens, epochs, layers, block_size, draft_vocab_size)
+    check_gguf_output(out)
+    recipe = Recipe(max_tokens, epochs, layers, block_size, draft_vocab_size, head)
 
     from paceline.training import TrainingRun
 

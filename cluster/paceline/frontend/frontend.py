@@ -11,7 +11,7 @@ from paceline.frontend.tokenizer import Tokenizer
 from paceline.models import Models
 from paceline.router.policy import Wish
 from paceline_workers.checkpoints.hub import locate
-from paceline_workers.checkpoints.target import read_target_config
+from paceline_workers.checkpoints.targets import read_target_config
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request, Sampling
 
@@ -22,10 +22,9 @@ class Frontend:
     def __init__(self, models: Models, target: Target) -> None:
         config = read_target_config(locate(models.target, weights=False))
         self.models = models
-        self.tokenizer = Tokenizer(config.folder, models.template_options)
+        self.tokenizer = Tokenizer(config, models.template_options)
         self._target = target
         self._vocab_size = config.vocab_size
-        self._end_token_ids = config.end_token_ids | self.tokenizer.end_token_ids
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.models.name):
@@ -68,7 +67,7 @@ class Frontend:
             prompt=prompt,
             max_tokens=self._max_tokens(len(prompt), options.max_tokens, default_max_tokens),
             sampling=sampling,
-            stop_token_ids=frozenset() if options.ignore_eos else self._end_token_ids,
+            stop_token_ids=frozenset() if options.ignore_eos else self.tokenizer.end_token_ids,
         )
         return Completion(request, self._target(request, wish), self.tokenizer, options.stop)
 

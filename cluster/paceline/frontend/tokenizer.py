@@ -1,39 +1,31 @@
 """A model's tokenizer and chat template."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import tokenizers
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from paceline_workers.checkpoints.hub import read_json
+from paceline.frontend.vocabulary import read_vocabulary
+from paceline_workers.checkpoints.targets import TargetConfig
+from paceline_workers.checkpoints.targets.architectures import FAMILIES
 from paceline_workers.errors import PacelineError
 
 
 class Tokenizer:
     """Uses transformers' template engine, but not its tokenizer classes, which load torch."""
 
-    def __init__(self, folder: Path, template_options: Mapping[str, Any] | None = None) -> None:
-        path = folder / "tokenizer.json"
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise PacelineError(f"cannot read {path}: {error}") from None
+    def __init__(
+        self, target: TargetConfig, template_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._tokenizer, special, self._template = read_vocabulary(target.source)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        config = read_json(folder / "tokenizer_config.json", required=False)
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token", "unk_token", "pad_token")
-            if (token := config.get(name))
-        }
-        end = self._tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
-        self.end_token_ids = frozenset([] if end is None else [end])
+        named = (special.get("eos_token", ""), *FAMILIES[target.architecture].end_tokens)
+        ids = map(self._tokenizer.token_to_id, named)
+        self.end_token_ids = target.end_token_ids | {each for each in ids if each is not None}
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._template = _chat_template(folder, config)
         self._variables = {**special, **(template_options or {})}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -76,12 +68,3 @@ class Tokenizer:
         if stream.step(self._tokenizer, after) is None:
             stream = DecodeStream(skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token)
-
-
-def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template if isinstance(template, str) else None

@@ -2,33 +2,19 @@
 
 import contextlib
 import mmap
+from array import array
+from collections.abc import Iterable
 
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels import q8
+from paceline_kernels.quantized import Matrix, Quantized
 
 PANEL = 16
+FLOAT_FORMATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 _SLAB_BYTES = 64 * 2**20
-
-
-def pack(weight: Tensor, dtype: torch.dtype | None, gated: bool) -> Tensor:
-    """The bytes of a matrix in a float type, or in Q8_0 if `dtype` is None (see core/core.h)."""
-    halves = weight.unflatten(0, (2 if gated else 1, -1))
-    padded = functional.pad(halves, (0, 0, 0, -halves.shape[1] % PANEL))
-    panels: Tensor = padded.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten(0, 1)
-    if dtype is not None:
-        return panels.mT.to(dtype).flatten().view(torch.uint8)
-    # A piece at a time, so that the float32 intermediates stay in cache.
-    return torch.cat([_pack_q8(piece) for piece in panels.split(16)])
-
-
-def _pack_q8(panels: Tensor) -> Tensor:
-    values, scales = (part.unflatten(0, (-1, PANEL)) for part in q8.quantize(panels.flatten(0, 1)))
-    pairs = values.view(torch.int16)
-    block = torch.cat([scales.view(torch.int16), pairs], dim=-1)
-    return block.permute(0, 2, 3, 1).flatten().view(torch.uint8)
 
 
 class Arena:
@@ -37,12 +23,33 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def hold(self, data: Tensor) -> Tensor:
-        size = len(data) + -len(data) % 64
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+    def take(self, size: int) -> Tensor:
+        aligned = size + -size % 64
+        if aligned > len(self._free):
+            slab = mmap.mmap(-1, max(aligned, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # Only some systems have huge pages.
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(slab, dtype=torch.uint8)
-        held, self._free = self._free[: len(data)], self._free[size:]
-        return held.copy_(data)
+        taken, self._free = self._free[:size], self._free[aligned:]
+        return taken
+
+
+class Packed:
+    """An array of the core's `Matrix` (core/core.h), and the memory that it points to."""
+
+    def __init__(self, arena: Arena, matrices: Iterable[Matrix]) -> None:
+        self._panels: list[Tensor] = []
+        self._table = array("q")
+        self.shapes: list[tuple[int, ...]] = []
+        for matrix in matrices:
+            if isinstance(matrix, Quantized):
+                kind, rows = matrix.type, matrix.data.view(torch.int16)
+            else:
+                kind, rows = FLOAT_FORMATS[matrix.dtype], matrix
+            if short := -len(rows) % PANEL:
+                rows = functional.pad(rows, (0, 0, 0, short))
+            panels = arena.take(rows.nbytes).view(rows.dtype).view(-1, rows.shape[1], PANEL)
+            self._panels.append(panels.copy_(rows.unflatten(0, (-1, PANEL)).mT))
+            self._table.extend([panels.data_ptr(), kind, len(matrix)])
+            self.shapes.append(tuple(matrix.shape))
+        self.address = self._table.buffer_info()[0]

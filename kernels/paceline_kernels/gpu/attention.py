@@ -6,13 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline_kernels.layout import PAGE_SIZE, Layout
+from paceline_kernels.reference import AttentionSpec
 
 NUM_WARPS = 4
 
 
 # These change from batch to batch or layer to layer, and must not cause a new compilation.
 _VARYING = ["positions", "enters", "exits", "starts", "cached_lengths", "tables"]
-_VARYING += ["table_width", "window"]
+_VARYING += ["table_width", "window", "ahead"]
 
 
 @triton.jit(do_not_specialize=_VARYING)  # type: ignore[untyped-decorator]
@@ -29,11 +30,13 @@ def tree_attention_kernel(
     tables: tl.tensor,
     table_width: int,
     window: int,
+    ahead: int,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    ANCHORED: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -75,7 +78,10 @@ def tree_attention_kernel(
         new = present & (index >= cached)
         key_row = start + index - cached
         key_position = tl.where(new, tl.load(positions + key_row, mask=new, other=0), index)
-        visible = present[None, :] & (tl.abs(position[:, None] - key_position[None, :]) < window)
+        behind = position[:, None] - key_position[None, :]
+        visible = present[None, :] & (-behind < ahead)
+        if not ANCHORED:
+            visible &= behind < window
         if CAUSAL:  # A cached key gets the interval that contains every row.
             key_enter = tl.load(enters + key_row, mask=new, other=0)
             key_exit = tl.load(exits + key_row, mask=new, other=2**30)
@@ -93,15 +99,16 @@ def tree_attention_kernel(
 
 
 def constants(
-    kv_heads: int, group: int, head_dim: int, causal: bool, longest: int, dtype: torch.dtype
+    spec: AttentionSpec, kv_heads: int, head_dim: int, longest: int, dtype: torch.dtype
 ) -> dict[str, int]:
     """Tiles small enough for the 99 KB of shared memory on sm_86; `longest` is in rows."""
-    narrow = head_dim * dtype.itemsize <= 256
+    narrow, group = head_dim * dtype.itemsize <= 256, spec.heads // kv_heads
     return {
         "KV_HEADS": kv_heads,
         "GROUP": group,
         "HEAD_DIM": head_dim,
-        "CAUSAL": causal,
+        "CAUSAL": spec.causal,
+        "ANCHORED": spec.anchored,
         "PAGE": PAGE_SIZE,
         "BLOCK_Q": 64 if narrow and longest * group > 64 else 16,
         "BLOCK_K": 64 if narrow else 16,
@@ -110,19 +117,19 @@ def constants(
 
 
 def tree_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, causal: bool, window: int
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: AttentionSpec
 ) -> Tensor:
     """Contiguous queries [rows, heads, head_dim] against one layer of a contiguous cache."""
-    _, heads, head_dim = queries.shape
-    kv_heads = keys.shape[1]
+    _, kv_heads, _, head_dim = keys.shape
     longest = max(len(segment.parents) for segment in layout.segments)
-    fixed = constants(kv_heads, heads // kv_heads, head_dim, causal, longest, queries.dtype)
+    fixed = constants(spec, kv_heads, head_dim, longest, queries.dtype)
     grid = (triton.cdiv(longest * fixed["GROUP"], fixed["BLOCK_Q"]), len(layout.segments), kv_heads)
-    positions, _, enters, exits = layout.by_row()
+    rows, segments = layout.by_row, layout.by_segment
     out = torch.empty_like(queries)
     tree_attention_kernel[grid](
-        *(queries, keys, values, out, positions, enters, exits, *layout.by_segment()),
-        *(layout.table_width, window, head_dim**-0.5),
+        *(queries, keys, values, out, rows.positions, rows.enters, rows.exits),
+        *(segments.starts, segments.cached, segments.tables, layout.table_width),
+        *(spec.window, spec.ahead, head_dim**-0.5),
         **fixed,
         num_warps=NUM_WARPS,
     )

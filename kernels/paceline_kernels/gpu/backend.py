@@ -13,10 +13,7 @@ from paceline_kernels.reference import Attention, AttentionSpec, Backend
 
 class _TritonAttention(Attention):
     def attend(self, queries: Tensor, layout: Layout) -> Tensor:
-        spec = self.spec
-        return tree_attention(
-            queries.contiguous(), self.keys, self.values, layout, spec.causal, spec.window
-        )
+        return tree_attention(queries.contiguous(), self.keys, self.values, layout, self.spec)
 
 
 class TritonBackend(Backend):

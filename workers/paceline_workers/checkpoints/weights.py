@@ -3,36 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from safetensors import SafetensorError, safe_open
+from typing import TYPE_CHECKING, Any
 
 from paceline_workers.errors import PacelineError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Checking a file should not cost the import of torch.
     from torch import Tensor
 
-Shapes = dict[str, tuple[int, ...]]
+    from paceline_kernels.quantized import Matrix
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+
+_REMEDY = "Check that the weights and their configuration belong together, or fetch both again"
 
 
 @dataclass(frozen=True)
 class Stored:
     name: str
     """As the file spells it."""
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
+    shape: Shape
+    type: str
+    read: Callable[[], Matrix]
+
+    def values(self) -> Tensor:
+        from paceline_kernels.quantized import dense
+
+        return dense(self.read())
+
+    def pick(self, index: Any, shape: Shape) -> Stored:
+        """Some of its rows, which stay quantised."""
+        return replace(self, shape=shape, read=lambda: self.read()[index])
+
+    def convert(self, function: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Stored:
+        return replace(
+            self, shape=shape or self.shape, read=lambda: function(self.values().float())
+        )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weights:
-    """A checkpoint's tensors under their Hugging Face names, each read when asked for."""
+    """A checkpoint's tensors, each read when asked for.
+
+    A format's reader renames, splits and stacks them until they are the ones that models ask for.
+    """
 
     source: Path
-    stored: Mapping[str, Stored]
+    stored: dict[str, Stored]
     spell: Callable[[str], str] = str
     """What this format would call a tensor that it lacks."""
 
@@ -40,53 +62,111 @@ class Weights:
         return name in self.stored
 
     def __getitem__(self, name: str) -> Tensor:
+        return self.stored[name].values()
+
+    def matrix(self, name: str) -> Matrix:
+        """Still in its blocks, if it is quantised."""
         return self.stored[name].read()
+
+    def size(self, name: str, dimension: int) -> int:
+        """One dimension of a tensor. If that is missing or misshapen, `check` will say so."""
+        shape = self.stored[name].shape if name in self else ()
+        return shape[dimension] if -len(shape) <= dimension < len(shape) else 1
 
     @property
     def count(self) -> int:
         """The number of parameters."""
         return sum(math.prod(stored.shape) for stored in self.stored.values())
 
+    def rename(self, rule: Callable[[str], str | None]) -> None:
+        """Those that the rule gives no name are dropped."""
+        before, self.stored = self.stored, {}
+        for name, stored in before.items():
+            if new := rule(name):
+                self._add(new, stored)
+
+    def take(self, name: str, shape: Shape) -> Stored:
+        """Remove a tensor, which must have this shape."""
+        self._check_present([name])
+        self._check_shape(self.stored[name], shape)
+        return self.stored.pop(name)
+
+    def split(self, name: str, parts: Mapping[str, Shape]) -> None:
+        """If the file has the parts' rows merged in one matrix, or stack of them, undo that."""
+        if name not in self:
+            return
+        ends = list(accumulate(shape[-2] for shape in parts.values()))
+        *stack, _, width = next(iter(parts.values()))
+        merged = self.take(name, (*stack, ends[-1], width))
+        for (part, shape), end in zip(parts.items(), ends, strict=True):
+            self._add(part, merged.pick((..., slice(end - shape[-2], end), slice(None)), shape))
+
+    def stack(self, names: Sequence[str], into: str, shape: Shape) -> None:
+        """If the file has a tensor's slices as tensors of their own, join them."""
+        if any(name in self for name in names):
+            parts = [self.take(name, shape[1:]) for name in names]
+            self._add(into, replace(parts[0], shape=shape, read=partial(_read_stack, parts)))
+
     def check(self, expected: Shapes, optional: Collection[str] = ()) -> None:
         """Refuse a missing, misshapen or unused tensor: any of them would give wrong numbers."""
-        missing = [
-            self.spell(name) for name in expected if name not in self and name not in optional
-        ]
         unused = [stored.name for name, stored in self.stored.items() if name not in expected]
-        faults = [
-            f"{fault} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if names[3:] else "")
-            for fault, names in (
-                ("lacks the tensor", missing),
-                ("has the unexpected tensor", unused),
-            )
-            if names
-        ]
-        if faults:
-            raise PacelineError(f"{self.source} {' and '.join(faults)}")
+        self._check_present([name for name in expected if name not in optional], unused)
         for name, stored in self.stored.items():
-            if stored.shape != expected[name]:
+            self._check_shape(stored, expected[name])
+            if is_integer(stored) != (name == "d2t"):
+                wanted = "integers" if name == "d2t" else "floating-point or GGUF-quantised values"
                 raise PacelineError(
-                    f"{self.source}: tensor {stored.name} has shape {list(stored.shape)}, "
-                    f"but the configuration calls for {list(expected[name])}"
+                    f"{self.source}: tensor {stored.name} is of type {stored.type}, but must hold "
+                    f"{wanted}. Use a checkpoint that does"
                 )
 
+    def _add(self, name: str, stored: Stored) -> None:
+        if name in self:
+            raise PacelineError(
+                f"{self.source} holds the same weights twice, as {self.stored[name].name} and as "
+                f"{stored.name}. Remove one"
+            )
+        self.stored[name] = stored
 
-def open_safetensors(folder: Path) -> Weights:
-    stored = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118 - not a dict
-                    shape = tuple(file.get_slice(name).get_shape())
-                    stored[name] = Stored(name, shape, partial(_read, path, name))
-        except (OSError, SafetensorError) as error:
-            raise PacelineError(f"cannot read {path}: {error}") from None
-    if not stored:
-        raise PacelineError(f"{folder} holds no model.safetensors")
-    return Weights(folder, stored)
+    def _check_present(self, names: Sequence[str], unused: Sequence[str] = ()) -> None:
+        missing = [self.spell(name) for name in names if name not in self]
+        faults = [
+            f"{fault} {', '.join(some[:3])}" + (f" and {len(some) - 3} more" if some[3:] else "")
+            for fault, some in (
+                ("lacks the tensor", missing),
+                ("has the unexpected tensor", list(dict.fromkeys(unused))),
+            )
+            if some
+        ]
+        if faults:
+            raise PacelineError(f"{self.source} {' and '.join(faults)}. {_REMEDY}")
+
+    def _check_shape(self, stored: Stored, shape: Shape) -> None:
+        if stored.shape != shape:
+            raise PacelineError(
+                f"{self.source}: tensor {stored.name} has shape {list(stored.shape)}, "
+                f"but the configuration calls for {list(shape)}. {_REMEDY}"
+            )
 
 
-def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+def is_integer(stored: Stored) -> bool:
+    return stored.type == "BOOL" or (stored.type[0] in "IU" and stored.type[1:].isdigit())
+
+
+def held(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+    """Tensors that are already in memory."""
+    return {
+        name: Stored(
+            name,
+            tuple(tensor.shape),
+            f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.itemsize}",
+            tensor.detach,
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def _read_stack(parts: Sequence[Stored]) -> Tensor:
+    import torch
+
+    return torch.stack([part.values() for part in parts])

@@ -1,5 +1,6 @@
 """Drafting with a block model: its context cache, and guesses from one block's rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from paceline_kernels.noise import noise_key
 from paceline_workers.drafter.tree import Guess, Path
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.models.heads import Head, Node
 from paceline_workers.paging import PagePool
 
 # Guesses kept for each node even at a small budget, since lookup may promote a lower one.
@@ -91,22 +93,29 @@ class Block:
         self._states: dict[Path, Tensor] = {}
 
     def __call__(self, path: Path, min_chance: float) -> list[Guess]:
-        depth, head = len(path), self._drafter.model.dspark
+        depth, head = len(path), self._drafter.model.head
         if depth >= self._logits.shape[0]:
             return []
         if head is None:
             if depth not in self._by_depth:
                 self._by_depth[depth] = self._rank(self._logits[depth], depth)
             return self._by_depth[depth]
-
-        hidden, previous = self._hidden[depth : depth + 1], path[-1] if path else self._anchor
-        state = self._states.get(path[:-1], head.start) if path else head.start
-        if min_chance and head.confidence(hidden, previous) < min_chance:
+        if min_chance and head.confidence(self.node(path)) < min_chance:
             return []
-        logits, self._states[path] = head.correct(
-            self._logits[depth : depth + 1], hidden, previous, state
-        )
-        return self._rank(logits[0], depth)
+        return self._rank(self.corrected(head, path)[0], depth)
+
+    def node(self, path: Path) -> Node:
+        """The place of the draft that follows a path."""
+        rows = slice(len(path), len(path) + 1)
+        return Node(len(path), (self._anchor, *path)[-1], self._hidden[rows], self._logits[rows])
+
+    def corrected(self, head: Head, path: Path) -> Tensor:
+        """The logits after a path, from that path's own state."""
+        if path and path[:-1] not in self._states:  # Lookup went on where the head had given up.
+            self.corrected(head, path[:-1])
+        inherited = self._states[path[:-1]] if path else head.start
+        logits, self._states[path] = head.correct(self.node(path), inherited)
+        return logits
 
     def _rank(self, logits: Tensor, depth: int) -> list[Guess]:
         """With the target's own noise added, guesses follow the sample and not just the mode."""
@@ -116,4 +125,4 @@ class Block:
             logits = model.backend.add_noise(logits, key, ask.temperature, model.token_ids)
         columns, log_chances = model.backend.top_log_probs(logits, max(ask.budget, _MIN_GUESSES))
         tokens = columns if token_ids is None else [token_ids[column] for column in columns]
-        return list(map(Guess, tokens, log_chances))
+        return [guess for guess in map(Guess, tokens, log_chances) if guess.log_chance > -math.inf]

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.drafter import DrafterCheckpoint
-from paceline_workers.checkpoints.target import EMBEDDING, TargetCheckpoint
-from paceline_workers.errors import PacelineError
-from paceline_workers.models.dspark import DSparkHead
-from paceline_workers.models.layers import Builder, DecoderLayer, Embedding
+from paceline_kernels.reference import Backend, Linear, Norm
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.checks import read_token_ids
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.models.builder import Builder
+from paceline_workers.models.convolution import Convolved
+from paceline_workers.models.heads import build_head
+from paceline_workers.models.layers import Embedding, Mlp, SelfAttention, Sublayer
 
 
 class DFlashModel:
@@ -28,42 +31,60 @@ class DFlashModel:
         config, weights = checkpoint.config, checkpoint.weights
         self.config, self.backend, self.pages = config, backend, pages
         self.positions = min(positions + config.block_size, config.stack.max_position_embeddings)
-        build = Builder(backend, weights, config.stack, self.positions, pages)
+        build = Builder(backend, weights, config.stack, self.positions)
 
-        self.token_ids: Tensor | None = None
+        ids = read_token_ids(checkpoint, target.config.vocab_size)
+        self.token_ids = None if ids is None else ids.to(backend.device, torch.int32)
         """With a reduced vocabulary, the target's id for each column of the logits."""
-        if "d2t" in weights:
-            self.token_ids = weights["d2t"].to(backend.device, torch.int32)
-            if not 0 <= self.token_ids.min() <= self.token_ids.max() < target.config.vocab_size:
-                raise PacelineError(f"{weights.source}: d2t names tokens that the target lacks")
-        if "lm_head.weight" in weights:
-            head = weights["lm_head.weight"]
+        if HEAD in weights:
+            self._to_logits = build.linear(["lm_head"])
         else:
-            head = target.weights[target.config.head]
-            head = head if self.token_ids is None else head[self.token_ids.cpu()]
-        own = "embed_tokens.weight"
+            borrowed = target.weights.matrix(target.config.head)
+            self._to_logits = backend.linear([borrowed if ids is None else borrowed[ids]])
         self._embed = Embedding(
-            backend, weights[own] if own in weights else target.weights[EMBEDDING]
+            backend, (weights if EMBEDDING in weights else target.weights).matrix(EMBEDDING)
         )
+        self.head = build_head(build, config.head, self._embed, self.token_ids)
 
+        rows = build.floats("aux_hidden_norms.weight") if config.tap_norms else ()
+        self._tap_norms = [Norm(row, config.stack.rms_norm_eps) for row in rows]
         self._fc = build.linear(["fc"])
-        self._layers = [
-            DecoderLayer(build, "", index, mask.causal, mask.window)
-            for index, mask in enumerate(config.masks)
-        ]
-        context_norm = build.norm("hidden_norm")
-        self._context_kv = [
-            build.linear([f"layers.{index}.self_attn.{name}_proj" for name in "kv"], context_norm)
-            for index in range(len(self._layers))
-        ]
-        self._norm = build.norm("norm")
-        self._head = backend.linear(head)
-        self.dspark = DSparkHead(build, config) if config.markov_rank else None
+        self._context_norm, self._norm = build.norm("hidden_norm"), build.norm("norm")
+        self._sublayers: list[Sublayer] = []
+        self._context: list[tuple[Linear, SelfAttention]] = []
+        self._build_layers(build)
+
+    def _build_layers(self, build: Builder) -> None:
+        config, layers = self.config, self.config.stack.attentions
+        heads = layers[0].num_key_value_heads, layers[0].head_dim
+        cache = self.backend.cache(len(layers), self.pages, *heads)
+        for index, described in enumerate(layers):
+            name = f"layers.{index}"
+            first, second = (
+                build.norm(f"{name}.{n}_layernorm") for n in ("input", "post_attention")
+            )
+            if config.convolution:
+                attention = SelfAttention(build, name, described, None, cache, index)
+                mlp = Mlp(build, name, None)
+                self._sublayers += [
+                    Convolved(build, f"{name}.attention_conv", first, attention, config.block_size),
+                    Convolved(build, f"{name}.mlp_conv", second, mlp, config.block_size),
+                ]
+            else:
+                attention = SelfAttention(build, name, described, first, cache, index)
+                self._sublayers += [attention, Mlp(build, name, second)]
+            modules = [f"{name}.self_attn.{side}_proj" for side in "kv"]
+            project = build.linear(modules, first if config.context_norm else None)
+            self._context.append((project, attention))
 
     def extend_context(self, features: Tensor, layout: Layout) -> None:
         """Cache the keys and values of context rows, which depend on their own features alone."""
-        context = self._fc(self.backend.activations(features))
-        for layer, project in zip(self._layers, self._context_kv, strict=True):
+        features = self.backend.activations(features)
+        if norms := self._tap_norms:
+            taps = [tap.contiguous() for tap in features.chunk(len(norms), dim=1)]
+            features = torch.cat(list(map(self.backend.rms_norm, taps, norms)), dim=1)
+        context = self.backend.rms_norm(self._fc(features), self._context_norm)
+        for project, layer in self._context:
             layer.attention.store(project(context), layout)
 
     def forward(self, anchors: Sequence[int], layout: Layout) -> Tensor:
@@ -72,13 +93,13 @@ class DFlashModel:
         residual = self._embed([token for anchor in anchors for token in (anchor, *masks)])
         if self.config.input_embedding_scale != 1:
             residual *= self.config.input_embedding_scale
-        for layer in self._layers:
-            layer(residual, layout)
+        for sublayer in self._sublayers:
+            sublayer(residual, layout, residual)
         return self.backend.rms_norm(residual, self._norm).view(len(anchors), len(masks) + 1, -1)
 
     def base_logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, draft vocabulary], before any head's correction."""
-        logits = self._head(hidden)
+        logits = self._to_logits(hidden)
         if self.config.output_multiplier != 1:
             logits *= self.config.output_multiplier
         cap = self.config.final_logit_softcapping

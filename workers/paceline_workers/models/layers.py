@@ -1,84 +1,136 @@
-"""The decoder layer that targets and drafters are both made of."""
+"""The sublayers that every target and drafter is made of."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend, Linear, Norm
-from paceline_workers.checkpoints.stack import Stack
-from paceline_workers.checkpoints.weights import Weights
-from paceline_workers.models.rope import rope_angles
+from paceline_kernels.quantized import Matrix, Quantized, dense
+from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend, DeltaSpec, Norm, Routing
+from paceline_workers.checkpoints import stack
+from paceline_workers.models.builder import Builder
 
 
-class Builder:
-    """Turns a checkpoint's tensors into one back end's operators, around one cache."""
-
-    def __init__(
-        self, backend: Backend, weights: Weights, stack: Stack, positions: int, pages: int
-    ) -> None:
-        self.backend, self.weights, self.stack = backend, weights, stack
-        self.angles = rope_angles(stack.rope, stack.head_dim, positions).to(backend.device)
-        self.cache: KVCache = backend.cache(
-            stack.num_hidden_layers, pages, stack.num_key_value_heads, stack.head_dim
-        )
-
-    def norm(self, name: str) -> Norm:
-        return self.backend.norm(self.weights[f"{name}.weight"], self.stack.rms_norm_eps)
-
-    def linear(self, names: Sequence[str], norm: Norm | None = None, gated: bool = False) -> Linear:
-        """One matmul for the named matrices together, their outputs side by side."""
-        weight = torch.cat([self.weights[f"{name}.weight"] for name in names])
-        biases = [self.weights[f"{name}.bias"] for name in names if f"{name}.bias" in self.weights]
-        return self.backend.linear(weight, norm, torch.cat(biases) if biases else None, gated)
+class Sublayer(Protocol):
+    def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
+        """Norm the rows [rows, hidden], and add their result to `add_to`, which may be `x`."""
 
 
-class DecoderLayer:
-    """Attention and a gated MLP in five fused calls."""
-
+class SelfAttention:
     def __init__(
         self,
         build: Builder,
-        prefix: str,
+        layer: str,
+        described: stack.Attention,
+        norm: Norm | None,
+        cache: KVCache,
         index: int,
-        causal: bool = True,
-        window: int | None = None,
     ) -> None:
-        layer = f"{prefix}layers.{index}"
+        module, window = f"{layer}.self_attn", described.sliding_window or NO_WINDOW
         q_norm, k_norm = (
-            build.norm(f"{layer}.self_attn.{name}_norm") if build.stack.qk_norm else None
-            for name in "qk"
+            build.norm(f"{module}.{name}_norm") if described.qk_norm else None for name in "qk"
         )
-        heads = build.stack.num_attention_heads
-        spec = AttentionSpec(heads, build.angles, q_norm, k_norm, causal, window or NO_WINDOW)
-        self.qkv = build.linear(
-            [f"{layer}.self_attn.{name}_proj" for name in "qkv"],
-            build.norm(f"{layer}.input_layernorm"),
+        spec = AttentionSpec(
+            described.num_attention_heads,
+            build.angles(described.rope, described.head_dim),
+            q_norm,
+            k_norm,
+            described.causal,
+            window,
+            ahead=window if described.window_rule == "around" else NO_WINDOW,
+            anchored=described.window_rule == "anchor",
+            gate=described.gate,
         )
-        self.attention = build.backend.attention(spec, build.cache, index)
-        self.out = build.linear([f"{layer}.self_attn.o_proj"])
-        self.gate_up = build.linear(
-            [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"],
-            build.norm(f"{layer}.post_attention_layernorm"),
-            gated=True,
-        )
-        self.down = build.linear([f"{layer}.mlp.down_proj"])
+        names = "qkvg" if described.gate else "qkv"
+        self._project = build.linear([f"{module}.{name}_proj" for name in names], norm)
+        self.attention = build.backend.attention(spec, cache, index)
+        self._out = build.linear([f"{module}.o_proj"])
 
-    def __call__(self, residual: Tensor, layout: Layout) -> None:
-        """Update the residual stream [rows, hidden] in place."""
-        self.out(self.attention(self.qkv(residual), layout), residual)
-        self.down(self.gate_up(residual), residual)
+    def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
+        return self._out(self.attention(self._project(x), layout), add_to)
+
+
+class GatedDeltaNet:
+    """Keeps a tree's projected rows until `keep` says which of them the state takes in."""
+
+    def __init__(
+        self, build: Builder, layer: str, described: stack.DeltaNet, norm: Norm, seats: int
+    ) -> None:
+        module = f"{layer}.linear_attn"
+        spec = DeltaSpec(
+            described.linear_num_key_heads,
+            described.linear_num_value_heads,
+            described.linear_key_head_dim,
+            described.linear_value_head_dim,
+            described.tiled_value_heads,
+            build.floats(f"{module}.conv1d.weight").T.contiguous(),
+            build.floats(f"{module}.decay"),
+            build.floats(f"{module}.dt_bias"),
+            build.norm(f"{module}.norm"),
+        )
+        names = ("qkv", "z", "b", "a")
+        self._project = build.linear([f"{module}.in_proj_{name}" for name in names], norm)
+        self.recurrence = build.backend.delta_net(spec, seats)
+        self._out = build.linear([f"{module}.out_proj"])
+        self._unsettled = torch.empty(0)
+
+    def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
+        projected, rows = self._project(x), layout.unsettled_rows
+        self._unsettled = projected if rows == layout.rows else projected[:rows].clone()
+        return self._out(self.recurrence(projected, layout), add_to)
+
+    def keep(self, rows: Tensor, paths: Layout) -> None:
+        self.recurrence(self._unsettled[rows], paths)
+
+
+class Mlp:
+    def __init__(self, build: Builder, layer: str, norm: Norm | None) -> None:
+        gate, up, down = build.mlp(f"{layer}.mlp")
+        self._gate_up = build.backend.linear([gate, up], norm, gated=True)
+        self._down = build.backend.linear([down])
+
+    def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
+        return self._down(self._gate_up(x), add_to)
+
+
+class MixtureOfExperts:
+    def __init__(self, build: Builder, layer: str, described: stack.Experts, norm: Norm) -> None:
+        module, sigmoid = f"{layer}.mlp", described.sigmoid_scores
+        routing = Routing(
+            described.num_experts,
+            described.num_experts_per_tok,
+            sigmoid,
+            described.norm_topk_prob,
+            described.moe_routed_scaling_factor,
+            described.moe_router_logit_softcapping,
+            build.floats(f"{module}.gate.e_score_correction_bias") if sigmoid else None,
+        )
+        gates = ["gate", "shared_expert_gate"] if described.shared_expert_gate else ["gate"]
+        has_shared = described.shared_expert_intermediate_size > 0
+        self._backend, self._norm = build.backend, norm
+        self._router = build.backend.router(
+            torch.cat([build.floats(f"{module}.{gate}.weight") for gate in gates])
+        )
+        self._experts = build.backend.experts(
+            routing,
+            build.mlp(f"{module}.experts"),
+            build.mlp(f"{module}.shared_expert") if has_shared else None,
+        )
+
+    def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
+        normed = self._backend.rms_norm(x, self._norm)
+        return self._experts(normed, self._router(normed), add_to)
 
 
 class Embedding:
     """Rows stay as stored, and are converted when looked up."""
 
-    def __init__(self, backend: Backend, table: Tensor) -> None:
-        self._table = table.to(backend.device)
-        self._dtype = backend.activation_dtype
+    def __init__(self, backend: Backend, table: Matrix) -> None:
+        self._table = table if isinstance(table, Quantized) else table.to(backend.device)
+        self._backend = backend
 
     def __call__(self, tokens: Sequence[int]) -> Tensor:
-        ids = torch.tensor(tokens, device=self._table.device)
-        return self._table.index_select(0, ids).to(self._dtype)
+        return self._backend.activations(dense(self._table[torch.tensor(tokens)]))

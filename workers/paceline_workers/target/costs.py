@@ -4,13 +4,13 @@ import time
 
 import torch
 
-from paceline_kernels.layout import Layout, Segment, chain
+from paceline_kernels.layout import Layout, Segment, chain, pages_for
 from paceline_workers.models.target import TargetModel
-from paceline_workers.paging import pages_for
 
 _CONTEXT = 128
 _MAX_ROWS = 256
 _PASSES = 4
+_PATIENCE_SECONDS = 5.0  # A large model on a CPU gets fewer passes.
 
 
 @torch.inference_mode()
@@ -24,8 +24,10 @@ def measure_step_costs(model: TargetModel) -> dict[int, float]:
 
     def seconds(cached: int, parents: range | list[int], scored: bool = True) -> float:
         began = time.perf_counter()
-        layout = Layout([Segment(pages, cached, parents)], model.backend.device)
-        residual, _ = model.forward([0] * layout.rows, layout)
+        layout = Layout([Segment(pages, cached, parents, 0, not scored)], model.backend.device)
+        # Different tokens, since they reach different experts.
+        tokens = [row * 97 % model.config.vocab_size for row in range(layout.rows)]
+        residual, _ = model.forward(tokens, layout)
         model.backend.argmax(model.logits(residual if scored else residual[:1])[0])
         return time.perf_counter() - began
 
@@ -36,10 +38,13 @@ def measure_step_costs(model: TargetModel) -> dict[int, float]:
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
         costs[rows] = fan(rows)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     for _ in range(_PASSES):
         # The first few rows decide most plans and are quick to time, so they get more tries.
         for rows in [*costs, *list(costs)[:4]]:
             costs[rows] = min(costs[rows], fan(rows))
+        if time.monotonic() > deadline:
+            break
     return lower_hull(costs)
 
 

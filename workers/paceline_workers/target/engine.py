@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from paceline_kernels.layout import Layout, Segment, chain, slots_of
+from paceline_kernels.layout import Layout, chain, slots_of
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.models.target import TargetModel
 from paceline_workers.paging import PagePool
@@ -28,9 +28,11 @@ MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 class TargetEngine:
     """Not thread-safe: one thread makes every call."""
 
-    def __init__(self, model: TargetModel, max_num_seqs: int, chunk_rows: int) -> None:
+    def __init__(self, model: TargetModel, chunk_rows: int) -> None:
         self.model = model
-        self.scheduler = Scheduler(PagePool(model.pages), max_num_seqs, chunk_rows)
+        self.scheduler = Scheduler(
+            PagePool(model.pages), model.seats, chunk_rows, model.memory.max_rows
+        )
         width = len(model.taps) * model.config.stack.hidden_size
         self.features = FeatureStore(model.pages, width, model.backend.dtype)
         self.drafting = Drafting(self.features, model.config.vocab_size)
@@ -93,12 +95,12 @@ class TargetEngine:
         for sequence in batch.rounds:
             draft = drafts.get(sequence, NO_DRAFT)
             tokens += [sequence.tokens[-1], *draft.tokens]
-            segments.append(Segment(sequence.pages, sequence.cached, draft.parents))
+            segments.append(sequence.segment(draft.parents, settled=not draft.tokens))
         scored = list(range(len(tokens)))
         prompts_done = []
         for sequence, rows in batch.chunks.items():
             tokens += sequence.tokens[sequence.cached : sequence.cached + rows]
-            segments.append(Segment(sequence.pages, sequence.cached, chain(rows)))
+            segments.append(sequence.segment(chain(rows), settled=True))
             if rows == sequence.backlog and not sequence.generated:
                 scored.append(len(tokens) - 1)
                 prompts_done.append(sequence)
@@ -156,14 +158,11 @@ class TargetEngine:
     ) -> None:
         """Make each path's rows the sequence's next cached positions, and drop all other rows."""
         rows: list[int] = []
-        sources: list[int] = []
         slots: list[int] = []
         for (sequence, path), first_row in zip(paths, layout.row_starts, strict=False):
             rows += [first_row + node for node in path]
-            sources += slots_of(sequence.pages, [sequence.cached + node for node in path])
             slots += slots_of(sequence.pages, range(sequence.cached, sequence.cached + len(path)))
             sequence.cached += len(path)
-        if moves := [move for move in zip(sources, slots, strict=True) if move[0] != move[1]]:
-            self.model.cache.move(*zip(*moves, strict=True))
+        self.model.keep(layout, [path for _, path in paths])
         if self.model.taps:
             self.features.write(slots, features if len(rows) == layout.rows else features[rows])

@@ -21,13 +21,14 @@ class Batch:
 class Scheduler:
     """First come, first served. The youngest sequence is preempted, and later computed again."""
 
-    def __init__(self, pool: PagePool, max_running: int, chunk_rows: int) -> None:
+    def __init__(self, pool: PagePool, seats: int, chunk_rows: int, rows_each: int) -> None:
+        """A step takes `chunk_rows` of backlog, and at most `rows_each` from one sequence."""
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._max_running = max_running
-        self._chunk_rows = chunk_rows
+        self._free_seats = list(reversed(range(seats)))
+        self._chunk_rows, self._rows_each = chunk_rows, rows_each
 
     def schedule(self) -> Batch:
         batch = Batch()
@@ -40,21 +41,23 @@ class Scheduler:
         self._admit()
         rows_left = self._chunk_rows
         for sequence in self.running:
-            if rows := min(sequence.backlog, rows_left):
+            if rows := min(sequence.backlog, rows_left, self._rows_each):
                 batch.chunks[sequence] = rows
                 rows_left -= rows
         return batch
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.pool.release(sequence.pages)
+        if sequence in self.running:
+            self._unseat(sequence)
+        else:
+            self.waiting.remove(sequence)
         if not self.running and self.pool.free != self.pool.total:
             raise RuntimeError(f"{self.pool.total - self.pool.free} cache pages have no owner")
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self._reserve(sequence):
-            youngest = self.running.pop()
-            self.pool.release(youngest.pages)
+            youngest = self.running[-1]
+            self._unseat(youngest)
             youngest.cached = 0
             self.waiting.appendleft(youngest)
             self.preemptions += 1
@@ -63,10 +66,16 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_running:
+        while self.waiting and self._free_seats:
             if not self._reserve(self.waiting[0]):
                 return
             self.running.append(self.waiting.popleft())
+            self.running[-1].seat = self._free_seats.pop()
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages)
+        self._free_seats.append(sequence.seat)
 
     def _reserve(self, sequence: Sequence) -> bool:
         return self.pool.grow(sequence.pages, len(sequence.tokens) + sequence.plan.budget)

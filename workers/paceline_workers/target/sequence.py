@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paceline_kernels.layout import Segment
 from paceline_workers.requests import FinishReason, Plan, Request
 
 
@@ -14,6 +15,8 @@ class Sequence:
     cached: int = 0
     """How many leading tokens have their keys, values and features in `pages`."""
     pages: list[int] = field(default_factory=list)
+    seat: int = 0
+    """Its own while it runs."""
 
     @property
     def id(self) -> str:
@@ -32,6 +35,9 @@ class Sequence:
     def max_depth(self) -> int:
         """The deepest draft that could be used; a round always adds one token of its own."""
         return self.request.max_tokens - self.generated - 1
+
+    def segment(self, parents: range | list[int], settled: bool) -> Segment:
+        return Segment(self.pages, self.cached, parents, self.seat, settled)
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -1,6 +1,6 @@
 """The target's own answers with its features, written to disk as they are generated."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from paceline_workers.checkpoints.files import write_atomically
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target.engine import TargetEngine
@@ -64,9 +65,3 @@ class Corpus:
 
     def _path(self, request: Request) -> Path:
         return self.folder / f"{request.id}.safetensors"
-
-
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    write(partial)
-    partial.replace(path)

@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from paceline_workers.checkpoints.drafter import DrafterConfig, LayerMask
-from paceline_workers.checkpoints.stack import Rope
-from paceline_workers.checkpoints.target import TargetConfig
+from paceline_workers.checkpoints.drafters import DrafterConfig
+from paceline_workers.checkpoints.drafters.heads import Domino, Head, Markov
+from paceline_workers.checkpoints.rope import Rope
+from paceline_workers.checkpoints.stack import Attention, Layer, Mlp
+from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.requests import Request, Sampling
 
 # Where the features come from, as shares of the target's depth. The last tap is the final residual,
@@ -14,6 +17,8 @@ from paceline_workers.requests import Request, Sampling
 _TAP_DEPTHS = (0.13, 0.53, 0.87, 1.0)
 # Answers take these in turn, since users ask for both greedy and sampled text.
 _TEMPERATURES = (0.0, 0.0, 0.8)
+
+HeadKind = Literal["dspark", "domino", "none"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,9 @@ class Recipe:
     layers: int = 2
     block_size: int = 5
     draft_vocab_size: int = 6144
-    markov_rank: int = 128
+    head: HeadKind = "dspark"
+    head_rank: int = 128
+    """The Markov head's rank, or the width of Domino's correction. Its GRU is twice as wide."""
     window: int = 256
     """Positions that a row sees. Training covers them all, so long prompts draft as well."""
     answers_per_step: int = 14
@@ -33,7 +40,7 @@ class Recipe:
 
 
 def taps_for(target: TargetConfig) -> tuple[int, ...]:
-    return tuple(sorted({round(depth * target.stack.num_hidden_layers) for depth in _TAP_DEPTHS}))
+    return tuple(sorted({round(depth * len(target.stack.layers)) for depth in _TAP_DEPTHS}))
 
 
 def digest(*parts: object) -> str:
@@ -55,24 +62,32 @@ def requests_for(
 
 
 def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> DrafterConfig:
-    """A few layers with the target's heads and a narrower MLP, and both of DSpark's heads."""
-    rope = Rope(
-        rope_theta=10_000.0, original_max_position_embeddings=target.stack.max_position_embeddings
+    """A few layers with the target's attention heads and a narrower MLP."""
+    stack, rank = target.stack, recipe.head_rank
+    sizes = {"num_attention_heads", "num_key_value_heads", "head_dim"}
+    attention = Attention(
+        **stack.attentions[0].model_dump(include=sizes),
+        rope=Rope(
+            rope_theta=10_000, original_max_position_embeddings=stack.max_position_embeddings
+        ),
+        qk_norm=True,
+        causal=False,
+        sliding_window=recipe.window,
     )
-    changes = {
-        "num_hidden_layers": recipe.layers,
-        "intermediate_size": 64 * round(target.stack.hidden_size / 36),
-        "attention_bias": False,
-        "qk_norm": True,
-        "rope": rope,
+    mlp = Mlp(intermediate_size=64 * max(1, round(stack.hidden_size / 36)))
+    heads: dict[HeadKind, Head] = {
+        "dspark": Markov(markov_rank=rank, enable_confidence_head=True),
+        "domino": Domino(gru_hidden_dim=2 * rank, emb_dim=rank),
     }
     return DrafterConfig(
-        stack=target.stack.model_copy(update=changes),
-        masks=(LayerMask(window=recipe.window),) * recipe.layers,
+        stack=stack.model_copy(
+            update={"layers": (Layer(mixer=attention, mlp=mlp),) * recipe.layers}
+        ),
         taps=taps_for(target),
         block_size=recipe.block_size,
         first_row=0,
         mask_token_id=mask_token_id,
-        markov_rank=recipe.markov_rank,
-        enable_confidence_head=True,
+        num_target_layers=len(stack.layers),
+        vocab_size=target.vocab_size,
+        head=heads.get(recipe.head),
     )

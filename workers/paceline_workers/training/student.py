@@ -4,17 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline_kernels.quantized import dense
 from paceline_kernels.reference import rotate
-from paceline_workers.checkpoints.drafter import CONFIDENCE, MARKOV_IN, MARKOV_OUT, DrafterConfig
-from paceline_workers.checkpoints.stack import Stack
-from paceline_workers.checkpoints.target import EMBEDDING, TargetCheckpoint
+from paceline_workers.checkpoints.drafters import DrafterConfig
+from paceline_workers.checkpoints.stack import EMBEDDING, FINAL_NORM, Stack
+from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.rope import rope_angles
-
-
-def _matrix(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.normal_(linear.weight, std=gain * inputs**-0.5)
-    return linear
+from paceline_workers.training.heads import Prediction, Vocabulary, matrix, trainable_head
 
 
 class _Layer(nn.Module):
@@ -22,23 +18,26 @@ class _Layer(nn.Module):
 
     def __init__(self, stack: Stack) -> None:
         super().__init__()
-        width, inner, eps = stack.hidden_size, stack.intermediate_size, stack.rms_norm_eps
-        self.head_dim = dim = stack.head_dim
-        queries, keys = stack.num_attention_heads * dim, stack.num_key_value_heads * dim
+        width, eps, shapes = stack.hidden_size, stack.rms_norm_eps, stack.shapes()
+        self.head_dim = dim = stack.attentions[0].head_dim
+        queries, keys, inner = (
+            shapes[f"layers.0.{name}_proj.weight"][0]
+            for name in ("self_attn.q", "self_attn.k", "mlp.up")
+        )
         self.input_layernorm = nn.RMSNorm(width, eps)
         self.post_attention_layernorm = nn.RMSNorm(width, eps)
         self.self_attn = nn.ModuleDict({
-            "q_proj": _matrix(width, queries),
-            "k_proj": _matrix(width, keys),
-            "v_proj": _matrix(width, keys),
-            "o_proj": _matrix(queries, width, gain=0.05),
+            "q_proj": matrix(width, queries),
+            "k_proj": matrix(width, keys),
+            "v_proj": matrix(width, keys),
+            "o_proj": matrix(queries, width, gain=0.05),
             "q_norm": nn.RMSNorm(dim, eps),
             "k_norm": nn.RMSNorm(dim, eps),
         })  # fmt: skip
         self.mlp = nn.ModuleDict({
-            "gate_proj": _matrix(width, inner),
-            "up_proj": _matrix(width, inner),
-            "down_proj": _matrix(inner, width, gain=0.05),
+            "gate_proj": matrix(width, inner),
+            "up_proj": matrix(width, inner),
+            "down_proj": matrix(inner, width, gain=0.05),
         })  # fmt: skip
 
     def forward(self, x: Tensor, context: Tensor, angles: Tensor, visible: Tensor) -> Tensor:
@@ -61,17 +60,11 @@ class _Layer(nn.Module):
 
 
 class Student(nn.Module):
-    """Each Markov table is a map of the target's own embeddings plus a part of the token's own.
-
-    Rare tokens so get sensible rows from little data. `export` folds the two parts together.
-    """
-
     embedding: Tensor
     head: Tensor
     teacher_norm: Tensor
     token_ids: Tensor
     columns: Tensor
-    """Each target token's column in the draft vocabulary, or one past the last."""
     feature_scale: Tensor
     angles: Tensor
 
@@ -84,42 +77,40 @@ class Student(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config
-        stack, rank, drafted = config.stack, config.markov_rank, len(token_ids)
-        width = stack.hidden_size
+        stack, drafted = config.stack, len(token_ids)
+        width, attention = stack.hidden_size, stack.attentions[0]
         columns = torch.full((target.config.vocab_size,), drafted)
         columns[token_ids] = torch.arange(drafted)
         frozen = {
             "embedding": target.weights[EMBEDDING].float(),
-            "head": target.weights[target.config.head][token_ids].float(),
-            "teacher_norm": target.weights["model.norm.weight"].float(),
+            "head": dense(target.weights.matrix(target.config.head)[token_ids]).float(),
+            "teacher_norm": target.weights[FINAL_NORM].float(),
             "token_ids": token_ids,
             "columns": columns,
             "feature_scale": feature_scale,
             "angles": rope_angles(
-                stack.rope, stack.head_dim, stack.max_position_embeddings + config.block_size
+                attention.rope,
+                attention.head_dim,
+                stack.max_position_embeddings + config.block_size,
             ),
         }
         for name, tensor in frozen.items():
             self.register_buffer(name, tensor, persistent=False)
 
-        self.fc = _matrix(len(config.taps) * width, width)
+        self.fc = matrix(len(config.taps) * width, width)
         self.hidden_norm = nn.RMSNorm(width, stack.rms_norm_eps)
-        self.layers = nn.ModuleList(_Layer(stack) for _ in range(stack.num_hidden_layers))
+        self.layers = nn.ModuleList(_Layer(stack) for _ in stack.layers)
         self.norm = nn.RMSNorm(width, stack.rms_norm_eps)
         self.norm.weight.data = 0.3 * self.teacher_norm
-        self.markov_in = _matrix(width, rank)
-        self.markov_out = _matrix(rank, width, gain=0.01)
-        self.own_markov_in = nn.Parameter(torch.zeros(drafted + 1, rank))
-        self.own_markov_out = nn.Parameter(torch.zeros(drafted, rank))
-        self.confidence = nn.Linear(width + rank, 1)
+        self.correction = trainable_head(config.head, self._words)
 
-    def forward(self, features: Tensor, anchors: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
-        """Corrected logits [blocks, rows, draft vocabulary] and confidence logits [blocks, rows].
+    def forward(self, features: Tensor, anchors: Tensor, previous: Tensor) -> Prediction:
+        """Every draft of several blocks.
 
         `anchors` holds each block's position, and `previous` the true token before each draft.
         """
         blocks, rows = previous.shape
-        window = self.config.masks[0].window or len(features) + rows
+        window = self.config.stack.attentions[0].sliding_window or len(features) + rows
         first, last = max(0, int(anchors.min()) - window), int(anchors.max())
         context = self.hidden_norm(self.fc(features[first:last].float() * self.feature_scale))
 
@@ -128,7 +119,7 @@ class Student(nn.Module):
         start = anchors.repeat_interleave(rows)
         every = torch.cat([earlier, positions])
         visible = torch.cat([earlier < start[:, None], start == start[:, None]], dim=1)
-        visible &= (positions[:, None] - every).abs() < window
+        visible &= positions[:, None] - every < window
 
         tokens = previous.clone()
         tokens[:, 1:] = self.config.mask_token_id
@@ -136,10 +127,8 @@ class Student(nn.Module):
         for layer in self.layers:
             x = layer(x, context, self.angles[every], visible)
         hidden = self.norm(x).view(blocks, rows, -1)
-
-        message = self._markov_rows(previous)
-        logits = (hidden + self.markov_out(message)) @ self.head.T + message @ self.own_markov_out.T
-        return logits, self.confidence(torch.cat([hidden, message], dim=-1).detach()).squeeze(-1)
+        prediction: Prediction = self.correction(hidden, previous, self._words)
+        return prediction
 
     def teacher_logits(self, features: Tensor) -> Tensor:
         """The target's logits over the draft vocabulary, from the last tap."""
@@ -149,24 +138,21 @@ class Student(nn.Module):
 
     def matrices(self) -> list[nn.Parameter]:
         """The hidden-to-hidden weights, which suit Muon."""
-        modules = (self.fc, self.layers, self.markov_in, self.markov_out)
+        modules = (self.fc, self.layers, *self.correction.matrices())
         return [weight for module in modules for weight in module.parameters() if weight.ndim == 2]
 
     @torch.no_grad()
     def export(self) -> dict[str, Tensor]:
-        """The tensors of an ordinary DSpark checkpoint."""
-        every_token = torch.arange(len(self.embedding), device=self.embedding.device)
-        return dict(self.layers.named_parameters(prefix="layers")) | {
+        """The tensors of an ordinary checkpoint."""
+        return {
+            **dict(self.layers.named_parameters(prefix="layers")),
+            **self.correction.export(self._words),
             "fc.weight": self.fc.weight * self.feature_scale,
             "hidden_norm.weight": self.hidden_norm.weight,
-            "norm.weight": self.norm.weight,
-            MARKOV_IN: self._markov_rows(every_token),
-            MARKOV_OUT: self.head @ self.markov_out.weight + self.own_markov_out,
-            f"{CONFIDENCE}.weight": self.confidence.weight,
-            f"{CONFIDENCE}.bias": self.confidence.bias,
+            FINAL_NORM: self.norm.weight,
             "d2t": self.token_ids,
         }
 
-    def _markov_rows(self, tokens: Tensor) -> Tensor:
-        embedded = functional.rms_norm(self.embedding[tokens], self.embedding.shape[1:])
-        return self.own_markov_in[self.columns[tokens]].add(self.markov_in(embedded))
+    @property
+    def _words(self) -> Vocabulary:
+        return Vocabulary(self.embedding, self.head, self.columns)

@@ -6,14 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+from gguf import GGMLQuantizationType
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_workers.checkpoints.drafter_gguf import write_gguf
-from paceline_workers.checkpoints.target import TargetCheckpoint
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
+from paceline_workers.checkpoints.drafters.writer import write_gguf
+from paceline_workers.checkpoints.files import write_atomically
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.checkpoints.weights import Weights, held
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Request
-from paceline_workers.training.corpus import Answer, Corpus, write_atomically
+from paceline_workers.training.corpus import Answer, Corpus
 from paceline_workers.training.muon import Muon
 from paceline_workers.training.recipe import Recipe, digest, drafter_config
 from paceline_workers.training.student import Student
@@ -99,10 +104,11 @@ class Trainer:
         return torch.cat(hits).nanmean(0).tolist() if hits else []
 
     def export(self, path: Path, name: str) -> None:
-        tensors = self.student.export()
-        write_atomically(
-            path, lambda partial: write_gguf(partial, self.student.config, tensors, name)
+        checkpoint = DrafterCheckpoint(
+            self.student.config, Weights(path, held(self.student.export()))
         )
+        # The Markov table has a row for every token, and would be half of the file in Q8_0.
+        write_gguf(path, checkpoint, name, "q8_0", {MARKOV_IN: GGMLQuantizationType.Q4_0})
 
     def _take_step(self) -> float:
         recipe, generator = self._recipe, torch.Generator().manual_seed(self.step)
@@ -136,7 +142,7 @@ class Trainer:
         inside = positions < len(features)
         positions = positions.clamp(max=len(features) - 1)
 
-        logits, confidence = student(features, anchors, tokens[positions])
+        logits, confidence, base_logits = student(features, anchors, tokens[positions])
         log_chances = logits.log_softmax(-1)
         with torch.no_grad():
             needed, inverse = positions.unique(return_inverse=True)
@@ -154,7 +160,11 @@ class Trainer:
             weights = passes.cumprod(1) / passes * inside
 
         losses = -(teacher[inverse] * log_chances).sum(-1)
-        losses += functional.binary_cross_entropy_with_logits(
-            confidence, hits * known[inverse], reduction="none"
-        )
+        # Domino's schedule: the backbone's own loss gives way to the corrected one by half time.
+        if base_logits is not None and (share := 1 - 2 * self.step / self.steps) > 0:
+            losses = losses.lerp(-(teacher[inverse] * base_logits.log_softmax(-1)).sum(-1), share)
+        if confidence is not None:
+            losses = losses + functional.binary_cross_entropy_with_logits(
+                confidence, hits * known[inverse], reduction="none"
+            )
         return (losses * weights).sum() / weights.sum(), hits.where(inside, torch.nan)

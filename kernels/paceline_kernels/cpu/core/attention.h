@@ -12,9 +12,9 @@ inline size_t page_offset(const Cache& cache, int page, int kv_head) {
   return (size_t(page) * cache.kv_heads + kv_head) * cache.head_dim * kLanes;
 }
 
-inline void rotate(float* head, int head_dim, const float* angles, Norm norm) {
-  if (norm.weight) normalise(head, head, head_dim, norm);
-  const int half = head_dim / 2;
+inline void rotate(const AttentionCall& call, float* head, const float* angles, Norm norm) {
+  if (norm.weight) normalise(head, head, call.cache.head_dim, norm);
+  const int half = call.rotated / 2;
   for (int i = 0; i < half; ++i) {
     const float a = head[i], b = head[i + half], cos = angles[i], sin = angles[i + half];
     head[i] = a * cos - b * sin;
@@ -23,16 +23,16 @@ inline void rotate(float* head, int head_dim, const float* angles, Norm norm) {
 }
 
 template <class Element>
-void rotate_and_store_row(const RotateCall& call, int row) {
+void rotate_and_store_row(const AttentionCall& call, int row) {
   const Cache& cache = call.cache;
   const int dim = cache.head_dim, slot = call.layout.slots[row];
-  const float* angles = call.angles + size_t(call.layout.positions[row]) * dim;
-  float* queries = call.qkv + size_t(row) * (call.heads + 2 * cache.kv_heads) * dim;
-  for (int head = 0; head < call.heads; ++head) rotate(queries + head * dim, dim, angles, call.q_norm);
+  const float* angles = call.angles + size_t(call.layout.positions[row]) * call.rotated;
+  float* queries = call.projected + size_t(row) * call.width;
+  for (int head = 0; head < call.heads; ++head) rotate(call, queries + head * dim, angles, call.q_norm);
   for (int head = 0; head < cache.kv_heads; ++head) {
     float* key = queries + (call.heads + head) * dim;
     const float* value = key + cache.kv_heads * dim;
-    rotate(key, dim, angles, call.k_norm);
+    rotate(call, key, angles, call.k_norm);
     const size_t page = page_offset(cache, slot / kLanes, head);
     Element* keys = static_cast<Element*>(cache.keys) + page + slot % kLanes;
     Element* values = static_cast<Element*>(cache.values) + page + slot % kLanes * dim;
@@ -40,7 +40,7 @@ void rotate_and_store_row(const RotateCall& call, int row) {
   }
 }
 
-void rotate_and_store(const RotateCall& call) {
+void rotate_and_store(const AttentionCall& call) {
   const int rows = call.layout.rows;
   with_element(call.cache.format, [&](auto element) {
     parallel_for(ceil_div(rows, kLanes), [&](int group) {
@@ -58,16 +58,17 @@ struct QueryTile {
 // Turns one row's scores for keys [begin, end) into softmax numerators, and returns their sum.
 // Hidden keys weigh exactly zero, and each key is added to the lane of its position, not its slot,
 // so a node in a tree gets the very sum that it would get as a plain row.
-inline float weigh(const AttendCall& call, int segment, int row, float* scores, int begin, int end) {
+inline float weigh(const AttentionCall& call, int segment, int row, float* scores, int begin, int end) {
   const Layout& layout = call.layout;
   const int cached = layout.cached[segment], position = layout.positions[row];
   const int shift = layout.starts[segment] - cached;  // From a new key's index to its row.
   const int padded = ceil_div(end, kLanes) * kLanes;
-  for (int key = begin; key < std::min(cached, position - call.window + 1); ++key)
-    scores[key] = -INFINITY;
+  const int first = (call.anchored ? cached : position + 1) - call.window;
+  for (int key = begin; key < std::min(cached, first); ++key) scores[key] = -INFINITY;
   for (int key = cached, enter = layout.enters[row]; key < end; ++key) {
     const bool ancestor = (layout.enters[key + shift] <= enter) & (enter < layout.exits[key + shift]);
-    const bool near = std::abs(position - layout.positions[key + shift]) < call.window;
+    const int at = layout.positions[key + shift];
+    const bool near = (at >= first) & (at - position < call.ahead);
     scores[key] = near & (ancestor | !call.causal) ? scores[key] : -INFINITY;
   }
   std::fill(scores + end, scores + padded, -INFINITY);
@@ -90,8 +91,19 @@ inline void prefetch_page(const Element* page, int head_dim) {
   for (int i = 0; i < head_dim * kLanes; i += 64 / sizeof(Element)) __builtin_prefetch(page + i);
 }
 
+inline void apply_gate(const AttentionCall& call, int row, int head) {
+  const int dim = call.cache.head_dim, first = (call.heads + 2 * call.cache.kv_heads) * dim;
+  const int count = (call.width - first) / call.heads, span = dim / count;
+  const float* gates = call.projected + size_t(row) * call.width + first + head * count;
+  float* out = call.out + (size_t(row) * call.heads + head) * dim;
+  for (int g = 0; g < count; ++g) {
+    const float factor = call.gate == Gate::kSigmoid ? sigmoid(gates[g]) : softplus(gates[g]);
+    for (int i = 0; i < span; ++i) out[g * span + i] *= factor;
+  }
+}
+
 template <int Queries, class Element>
-void attend_tile(const AttendCall& call, QueryTile tile) {
+void attend_tile(const AttentionCall& call, QueryTile tile) {
   const Cache& cache = call.cache;
   const Layout& layout = call.layout;
   const int dim = cache.head_dim, group = call.heads / cache.kv_heads;
@@ -106,13 +118,13 @@ void attend_tile(const AttendCall& call, QueryTile tile) {
   const int last_row = call.causal ? row_of(Queries - 1) : layout.starts[tile.segment + 1] - 1;
   const int begin = std::max(0, cached - call.window) / kLanes * kLanes;
   const int end = cached + last_row - start + 1, stride = ceil_div(end, kLanes) * kLanes;
-  float* queries = scratch<float, AttendCall>(size_t(Queries) * (dim + stride));
+  float* queries = scratch<float, AttentionCall>(size_t(Queries) * (dim + stride));
   float* scores = queries + Queries * dim;
 
   const float scale = 1 / std::sqrt(float(dim));
   for (int q = 0; q < Queries; ++q) {
-    const size_t head = size_t(row_of(q)) * (call.heads + 2 * cache.kv_heads) + head_of(q);
-    for (int i = 0; i < dim; ++i) queries[q * dim + i] = call.qkv[head * dim + i] * scale;
+    const float* query = call.projected + size_t(row_of(q)) * call.width + head_of(q) * dim;
+    for (int i = 0; i < dim; ++i) queries[q * dim + i] = query[i] * scale;
   }
 
   Vec sums[Queries];
@@ -137,9 +149,11 @@ void attend_tile(const AttendCall& call, QueryTile tile) {
       store(call.out + (size_t(row_of(q)) * call.heads + head_of(q)) * dim + i,
             mul(sums[q], splat(1 / totals[q])));
   }
+  if (call.gate != Gate::kNone)
+    for (int q = 0; q < Queries; ++q) apply_gate(call, row_of(q), head_of(q));
 }
 
-void attend(const AttendCall& call) {
+void attend(const AttentionCall& call) {
   const Layout& layout = call.layout;
   std::vector<QueryTile> tiles;
   for (int segment = 0; segment < layout.segments; ++segment) {
@@ -156,4 +170,9 @@ void attend(const AttendCall& call) {
       });
     });
   });
+}
+
+void attention(const AttentionCall& call) {
+  rotate_and_store(call);
+  if (call.out) attend(call);
 }

@@ -14,6 +14,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileRows = 6;  // Twelve of the sixteen registers hold sums.
+constexpr int kUnrolledPairs = 16;
 
 struct Vec { __m256 low, high; };
 struct Ints { __m256i low, high; };
@@ -43,6 +44,13 @@ inline Vec fma(Vec a, Vec b, Vec c) {
 inline Pairs load_pairs(const int8_t* from) {
   return {_mm256_cvtepi8_epi16(load128(from)), _mm256_cvtepi8_epi16(load128(from + 16))};
 }
+inline Pairs widen(Word x) {
+  return {_mm256_cvtepi8_epi16(_mm256_castsi256_si128(__m256i(x))),
+          _mm256_cvtepi8_epi16(_mm256_extracti128_si256(__m256i(x), 1))};
+}
+inline Word look_up(const int8_t* table, Word indices) {
+  return Word(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(table)), __m256i(indices)));
+}
 inline Ints dot_pairs(Ints sums, Pairs weights, const int16_t* pair) {
   int32_t both;
   std::memcpy(&both, pair, sizeof both);
@@ -54,6 +62,10 @@ inline Ints dot_pairs(Ints sums, Pairs weights, const int16_t* pair) {
   return sums;
 }
 inline Vec to_floats(Ints x) { return {_mm256_cvtepi32_ps(x.low), _mm256_cvtepi32_ps(x.high)}; }
+inline Vec to_floats(Word x) {
+  return to_floats(Ints{_mm256_cvtepi16_epi32(_mm256_castsi256_si128(__m256i(x))),
+                        _mm256_cvtepi16_epi32(_mm256_extracti128_si256(__m256i(x), 1))});
+}
 
 #include "kernels.h"
 

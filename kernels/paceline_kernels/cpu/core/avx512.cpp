@@ -15,6 +15,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileRows = 16;
+constexpr int kUnrolledPairs = 16;
 
 using Vec = __m512;
 using Ints = __m512i;
@@ -37,12 +38,18 @@ inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load256(from)); }
+inline Pairs widen(Word x) { return _mm512_cvtepi8_epi16(__m256i(x)); }
+inline Word look_up(const int8_t* table, Word indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return Word(_mm256_shuffle_epi8(twice, __m256i(indices)));
+}
 inline Ints dot_pairs(Ints sums, Pairs weights, const int16_t* pair) {
   int32_t both;
   std::memcpy(&both, pair, sizeof both);
   return _mm512_dpwssd_epi32(sums, weights, _mm512_set1_epi32(both));
 }
 inline Vec to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
+inline Vec to_floats(Word x) { return to_floats(_mm512_cvtepi16_epi32(__m256i(x))); }
 
 #include "kernels.h"
 

@@ -13,17 +13,26 @@
 namespace paceline {
 
 constexpr int kLanes = 16;  // Floats in a Vec, outputs in a weight panel, and slots in a page.
-constexpr int kBlock = 32;  // Inputs that share one Q8_0 scale.
+constexpr int kBlock = 32;  // Activations that share a scale when they are rounded to integers.
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kQ8 };
+// Numbered as GGUF numbers them.
+enum class Format : int64_t {
+  kFloat32 = 0, kFloat16 = 1, kBFloat16 = 30,
+  kQ5_0 = 6, kQ8_0 = 8, kQ4_K = 12, kQ5_K = 13, kQ6_K = 14, kIQ4_XS = 23,
+};
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
-// One Q8_0 block of each of 16 outputs, interleaved so that a load yields two inputs for all 16.
-struct WeightBlock {
-  Half scales[kLanes];
-  int8_t pairs[kBlock / 2][kLanes][2];
+// The same two bytes of each of 16 rows. Arithmetic on it applies to every row.
+typedef uint16_t Word __attribute__((vector_size(2 * kLanes), may_alias));
+typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+
+// Panels of 16 outputs. A float panel is [inputs, 16]; a quantised one is its rows' bytes as Words.
+struct Matrix {
+  const void* panels;
+  Format format;
+  int64_t outputs;
 };
 
 struct Norm {
@@ -32,15 +41,33 @@ struct Norm {
 };
 
 struct LinearCall {
-  const float* x;       // [rows, inputs]
-  float* out;           // [rows, outputs]
+  const float* x;         // [rows, inputs]
+  float* out;             // [rows, outputs]
   int rows;
-  bool accumulate;      // Add to `out` instead of overwriting it.
-  const void* weights;  // Panels of 16 outputs; if gated, gate and up panels alternate.
-  Format format;
-  int inputs, outputs;
+  bool accumulate;        // Add to `out` instead of overwriting it.
+  const Matrix* weights;  // Their outputs go side by side; if gated, they are gate and up.
+  int count, inputs;
   bool gated;
+  bool exact;             // Keep activations in float32 against quantised weights too.
   Norm norm;
+};
+
+// The fields of paceline_kernels.reference.Routing, which documents them.
+struct Routing {
+  int experts, chosen;
+  bool sigmoid, normalize;
+  float scale, softcap;
+  const float* bias;
+};
+
+struct ExpertsCall {
+  const float* x;       // [rows, width]
+  const float* logits;  // [rows, scores]
+  float* out;           // [rows, width], added to.
+  int rows, scores, width;
+  const Matrix* mlps;   // Gate, up and down of each expert, and then of any shared one.
+  bool shared, exact;
+  Routing routing;
 };
 
 struct Cache {
@@ -53,33 +80,51 @@ struct Cache {
 // The fields of paceline_kernels.layout.Layout, which documents them.
 struct Layout {
   int rows, segments, table_width;
-  const int32_t *positions, *slots, *enters, *exits, *starts, *cached, *tables;
+  const int32_t *positions, *slots, *enters, *exits, *parents;
+  const int32_t *starts, *cached, *seats, *settled, *tables;
 };
 
-struct RotateCall {
-  float* qkv;  // [rows, heads + 2 * kv_heads, head_dim]
-  int heads;
-  const float* angles;  // [positions, 2, head_dim / 2]: cosines, then sines.
+enum class Gate { kNone, kSigmoid, kSoftplus };
+
+// See paceline_kernels.reference.AttentionSpec.
+struct AttentionCall {
+  float* projected;  // [rows, width]: queries, keys, values and gates.
+  float* out;        // [rows, heads, head_dim], or null to store keys and values only.
+  int width, heads;
+  Layout layout;
+  const float* angles;  // [positions, 2, rotated / 2]: cosines, then sines.
+  int rotated;
   Norm q_norm, k_norm;
   Cache cache;
-  Layout layout;
+  bool causal, anchored;
+  int window, ahead;
+  Gate gate;
 };
 
-struct AttendCall {
-  const float* qkv;
-  float* out;  // [rows, heads, head_dim]
-  int heads;
-  bool causal;
-  int window;
-  Cache cache;
+// See paceline_kernels.reference.DeltaSpec.
+struct DeltaCall {
+  const float* projected;  // [rows, channels + value_heads * (value_dim + 2)]
+  float* out;              // [rows, value_heads, value_dim]
   Layout layout;
+  float* states;           // [seats, value_heads, key_dim, value_dim]
+  float* tails;            // [seats, taps - 1, channels]
+  int key_heads, value_heads, key_dim, value_dim, taps;
+  bool tiled;
+  const float *convolution, *decay, *step_bias;
+  Norm norm;
+
+  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  const float* row(int index) const {
+    return projected + size_t(index) * (channels() + value_heads * (value_dim + 2));
+  }
 };
 
 struct Kernels {
   void (*linear)(const LinearCall&);
   void (*rms_norm)(const float* x, float* out, int rows, int width, Norm);
-  void (*rotate_and_store)(const RotateCall&);
-  void (*attend)(const AttendCall&);
+  void (*attention)(const AttentionCall&);
+  void (*delta_net)(const DeltaCall&);
+  void (*experts)(const ExpertsCall&);
   void (*add_noise)(const float* logits, float* out, int count, const int32_t* ids, uint64_t key,
                     float scale);
   void (*top_log_probs)(const float* logits, int count, int k, int32_t* indices, float* log_probs);

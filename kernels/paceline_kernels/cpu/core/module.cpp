@@ -46,10 +46,12 @@ class Arguments {
   Layout layout() {
     const int rows = integer(), segments = integer(), table_width = integer();
     const int32_t* by_row = address<int32_t>();
-    const int32_t* starts = by_row + 4 * rows;
-    return {rows, segments, table_width, by_row, by_row + rows, by_row + 2 * rows, by_row + 3 * rows,
-            starts, starts + segments + 1, starts + 2 * segments + 1};
+    const int32_t *starts = by_row + 5 * rows, *rest = starts + segments + 1;
+    return {rows, segments, table_width,
+            by_row, by_row + rows, by_row + 2 * rows, by_row + 3 * rows, by_row + 4 * rows,
+            starts, rest, rest + segments, rest + 2 * segments, rest + 3 * segments};
   }
+  Routing routing() { return {integer(), integer(), flag(), flag(), real(), real(), address()}; }
 
   // Runs the kernel without the GIL, if the arguments were as expected.
   template <class Kernel>
@@ -83,8 +85,8 @@ PyObject* use_threads(Arguments in) {
 
 PyObject* linear(Arguments in) {
   const Kernels& kernels = in.kernels();
-  const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address(),
-                        in.format(),  in.integer(), in.integer(), in.flag(), in.norm()};
+  const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address<Matrix>(),
+                        in.integer(), in.integer(), in.flag(),    in.flag(), in.norm()};
   return in.run([&] { kernels.linear(call); });
 }
 
@@ -96,17 +98,27 @@ PyObject* rms_norm(Arguments in) {
   return in.run([&] { kernels.rms_norm(x, out, rows, width, norm); });
 }
 
-// Stores the rows' keys and values, and then attends unless `out` is null.
 PyObject* attention(Arguments in) {
   const Kernels& kernels = in.kernels();
-  float *qkv = in.address(), *out = in.address();
-  const Layout layout = in.layout();
-  const RotateCall rotate{qkv, in.integer(), in.address(), in.norm(), in.norm(), in.cache(), layout};
-  const AttendCall attend{qkv, out, rotate.heads, in.flag(), in.integer(), rotate.cache, layout};
-  return in.run([&] {
-    kernels.rotate_and_store(rotate);
-    if (out) kernels.attend(attend);
-  });
+  const AttentionCall call{in.address(), in.address(), in.integer(), in.integer(), in.layout(),
+                           in.address(), in.integer(), in.norm(),    in.norm(),    in.cache(),
+                           in.flag(),    in.flag(),    in.integer(), in.integer(), Gate(in.integer())};
+  return in.run([&] { kernels.attention(call); });
+}
+
+PyObject* delta_net(Arguments in) {
+  const Kernels& kernels = in.kernels();
+  const DeltaCall call{in.address(), in.address(), in.layout(),  in.address(), in.address(),
+                       in.integer(), in.integer(), in.integer(), in.integer(), in.integer(),
+                       in.flag(),    in.address(), in.address(), in.address(), in.norm()};
+  return in.run([&] { kernels.delta_net(call); });
+}
+
+PyObject* experts(Arguments in) {
+  const Kernels& kernels = in.kernels();
+  const ExpertsCall call{in.address(), in.address(),         in.address(), in.integer(), in.integer(),
+                         in.integer(), in.address<Matrix>(), in.flag(),    in.flag(),    in.routing()};
+  return in.run([&] { kernels.experts(call); });
 }
 
 PyObject* add_noise(Arguments in) {
@@ -143,6 +155,8 @@ PyMethodDef methods[] = {
     method<linear>("linear"),
     method<rms_norm>("rms_norm"),
     method<attention>("attention"),
+    method<delta_net>("delta_net"),
+    method<experts>("experts"),
     method<add_noise>("add_noise"),
     method<top_log_probs>("top_log_probs"),
     {},

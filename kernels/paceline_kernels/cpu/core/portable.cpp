@@ -5,6 +5,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileRows = 4;  // Rows that share each load of a weight.
+constexpr int kUnrolledPairs = 1;  // More takes minutes to compile.
 
 struct Vec { float lane[kLanes]; };
 struct Ints { int32_t lane[kLanes]; };
@@ -52,6 +53,14 @@ inline Pairs load_pairs(const int8_t* from) {
   for (int i = 0; i < kLanes; ++i) pairs.first[i] = from[2 * i], pairs.second[i] = from[2 * i + 1];
   return pairs;
 }
+// The same for signed bytes that are already loaded.
+inline Pairs widen(Word x) { return load_pairs(reinterpret_cast<const int8_t*>(&x)); }
+// Replaces each byte, which must be below 16, by that entry of the table.
+inline Word look_up(const int8_t* table, Word indices) {
+  Bytes bytes = Bytes(indices);
+  for (int i = 0; i < 2 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  return Word(bytes);
+}
 // Adds to each output's sum its two weights times the two inputs at `pair`.
 inline Ints dot_pairs(Ints sums, const Pairs& weights, const int16_t* pair) {
   for (int i = 0; i < kLanes; ++i)
@@ -59,6 +68,7 @@ inline Ints dot_pairs(Ints sums, const Pairs& weights, const int16_t* pair) {
   return sums;
 }
 inline Vec to_floats(Ints x) { return each([&](int i) { return float(x.lane[i]); }); }
+inline Vec to_floats(Word x) { return each([&](int i) { return float(int16_t(x[i])); }); }
 
 #include "kernels.h"
 

@@ -24,6 +24,10 @@ inline float exponential(float x) {
   return x < -60.0f ? 0.0f : series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
 }
 
+inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+inline float silu(float x) { return x / (1 + exponential(-x)); }
+inline float softplus(float x) { return x > 20 ? x : std::log1p(exponential(x)); }
+
 // For positive normal x; its relative error stays small near 1.
 inline float logarithm(float x) {
   const int32_t exponent = (bit_cast<int32_t>(x) - 0x3f3504f3) >> 23;  // Counted from 1 / sqrt(2).
@@ -85,7 +89,7 @@ inline void multiply_panel(Vec* sums, const float* x, size_t x_stride, const Ele
   }
 }
 
-// Calls body with `rows`, from 1 to kTileRows, as a compile-time constant.
+// Calls body with `rows`, from 1 to Rows, as a compile-time constant.
 template <int Rows = kTileRows, class Body>
 inline void with_rows(int rows, const Body& body) {
   if (rows == Rows) return body(std::integral_constant<int, Rows>());

@@ -1,0 +1,23 @@
+"""Every operator in plain torch. Faster back ends subclass these, and are tested against them."""
+
+from paceline_kernels.reference.attention import NO_WINDOW, Attention, AttentionSpec, rotate
+from paceline_kernels.reference.backend import Backend
+from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
+from paceline_kernels.reference.experts import Experts, MlpWeights, Routing
+from paceline_kernels.reference.linear import Linear, Norm, rms_norm
+
+__all__ = [
+    "NO_WINDOW",
+    "Attention",
+    "AttentionSpec",
+    "Backend",
+    "DeltaNet",
+    "DeltaSpec",
+    "Experts",
+    "Linear",
+    "MlpWeights",
+    "Norm",
+    "Routing",
+    "rms_norm",
+    "rotate",
+]

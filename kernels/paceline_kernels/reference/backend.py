@@ -1,0 +1,110 @@
+"""The back end that makes the reference operators."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paceline_kernels.cache import KVCache
+from paceline_kernels.layout import PAGE_SIZE
+from paceline_kernels.noise import gumbel
+from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK, Matrix, Quantized, dense, to_q8
+from paceline_kernels.reference.attention import Attention, AttentionSpec
+from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
+from paceline_kernels.reference.experts import Experts, MlpWeights, Routing, TorchExperts
+from paceline_kernels.reference.linear import Linear, Norm, TorchLinear, rms_norm
+
+
+class Backend:
+    """Makes the operators that models are built from, for one device and precision.
+
+    `dtype` is what the cache and unquantised weights are rounded to. A GPU also computes in it;
+    a CPU always computes in float32, since most lack 16-bit arithmetic.
+    """
+
+    name = "the torch reference"
+    keeps_blocks = False
+    """Whether quantised matrices stay quantised in memory."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantized: bool = False) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.quantized = quantized
+        self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        precision = f"Q8_0 weights and a {dtype} cache" if self.quantized else dtype
+        return f"{precision} on {self.device.type} with {self.name}"
+
+    def activations(self, x: Tensor) -> Tensor:
+        """A tensor as operators take it."""
+        return x.to(self.device, self.activation_dtype).contiguous()
+
+    def floats(self, x: Tensor) -> Tensor:
+        """A small tensor that is never rounded."""
+        return x.to(self.device, torch.float32).contiguous()
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        return Norm(self.floats(weight), eps)
+
+    def rounded(self, weight: Matrix) -> Matrix:
+        """A matrix at the precision that it runs in. Blocks that have kernels stay."""
+        if isinstance(weight, Quantized) and weight.type in KERNEL_TYPES:
+            return weight
+        if self.quantized and weight.shape[-1] % Q8_BLOCK == 0:
+            return to_q8(dense(weight))
+        return dense(weight).to(self.dtype)
+
+    def linear(
+        self,
+        weights: Sequence[Matrix],
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        """`weight @ norm(x) + bias`, the outputs of the weights side by side.
+
+        If `gated` there are two, and the result is SiLU of the first one's times the second's.
+        """
+        weight = torch.cat([self.activations(dense(self.rounded(part))) for part in weights])
+        return TorchLinear(weight, norm, None if bias is None else self.activations(bias), gated)
+
+    def router(self, weight: Tensor) -> Linear:
+        """A matmul in float32 throughout, since rounding would change which experts are chosen."""
+        return TorchLinear(self.floats(weight), None, None, False)
+
+    def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
+        mlps = [*stacked.unstack(), *([shared] if shared else [])]
+        return TorchExperts(
+            routing, [(self.linear(mlp[:2], gated=True), self.linear([mlp.down])) for mlp in mlps]
+        )
+
+    def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
+        return DeltaNet(spec, seats)
+
+    def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        shape = (2, layers, pages, kv_heads, PAGE_SIZE, head_dim)
+        return KVCache(*torch.empty(shape, dtype=self.dtype, device=self.device))
+
+    def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
+        return Attention(spec, cache, layer)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm)
+
+    def add_noise(
+        self, logits: Tensor, key: int, scale: float, ids: Tensor | None = None
+    ) -> Tensor:
+        """One row of logits plus scaled Gumbel noise. Int32 `ids` name a reduced vocabulary."""
+        ids = torch.arange(len(logits), device=logits.device) if ids is None else ids
+        return logits.float() + scale * gumbel(key, ids)
+
+    def argmax(self, logits: Tensor) -> int:
+        """The first largest entry of one row."""
+        return int(logits.argmax())
+
+    def top_log_probs(self, logits: Tensor, k: int) -> tuple[list[int], list[float]]:
+        """The `k` best entries of one row's log-softmax, best first."""
+        best = logits.float().log_softmax(-1).topk(min(k, len(logits)))
+        return best.indices.tolist(), best.values.tolist()

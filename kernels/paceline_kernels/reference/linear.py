@@ -1,0 +1,43 @@
+"""Matmul, with the norm before it and the gate or residual after it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, with its weight in float32."""
+
+    weight: Tensor
+    eps: float
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """[rows, inputs] to [rows, outputs]. Given `add_to`, adds to it in place and returns it."""
+
+
+@dataclass(frozen=True)
+class TorchLinear:
+    weight: Tensor
+    norm: Norm | None
+    bias: Tensor | None
+    gated: bool
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        out = functional.linear(
+            rms_norm(x, self.norm).to(self.weight.dtype), self.weight, self.bias
+        )
+        if self.gated:
+            gate, up = out.chunk(2, dim=-1)
+            out = functional.silu(gate) * up
+        return out if add_to is None else add_to.add_(out)

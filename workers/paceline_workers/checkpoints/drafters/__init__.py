@@ -1,0 +1,63 @@
+"""Opening a drafter, whatever its format."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from paceline_workers.checkpoints.drafters import folder, llamacpp, lucebox
+from paceline_workers.checkpoints.drafters.checks import check_drafter
+from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters.side_file import add_heads
+from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.gguf_file import GgufFile
+from paceline_workers.checkpoints.gguf_names import DRAFTER_ARCHITECTURES
+from paceline_workers.checkpoints.hub import locate
+from paceline_workers.checkpoints.lineage import folder_format
+from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.targets import TargetConfig
+from paceline_workers.errors import PacelineError
+
+__all__ = ["DrafterCheckpoint", "DrafterConfig", "Overrides", "is_drafter", "open_drafter"]
+
+_SIDE_FILE = "dflash_aux_heads.pt"
+
+
+def is_drafter(path: Path) -> bool:
+    if path.is_dir():
+        return folder_format(read_json(path / "config.json")) is not None
+    return GgufFile(path).architecture in DRAFTER_ARCHITECTURES
+
+
+def open_drafter(
+    ref: str,
+    target: TargetConfig | None,
+    overrides: Overrides | None = None,
+    heads: Path | None = None,
+) -> DrafterCheckpoint:
+    """Refuses a drafter that is unsound in itself, or that does not fit the target."""
+    path, overrides = locate(ref), overrides or Overrides()
+    if path.is_dir():
+        checkpoint = folder.read(path, overrides)
+        if not (heads or checkpoint.config.head) and (path / _SIDE_FILE).exists():
+            heads = path / _SIDE_FILE
+    else:
+        checkpoint = _read_gguf(GgufFile(path), target, overrides)
+    if heads:
+        checkpoint = add_heads(checkpoint, heads)
+    check_drafter(checkpoint, target)
+    if target:
+        known = {"vocab_size": target.vocab_size, "num_target_layers": len(target.stack.layers)}
+        checkpoint = replace(checkpoint, config=checkpoint.config.model_copy(update=known))
+    return checkpoint
+
+
+def _read_gguf(
+    file: GgufFile, target: TargetConfig | None, overrides: Overrides
+) -> DrafterCheckpoint:
+    if file.architecture == llamacpp.ARCHITECTURE:
+        return llamacpp.read(file, overrides)
+    if file.architecture in lucebox.ARCHITECTURES:
+        return lucebox.read(file, target, overrides)
+    raise PacelineError(
+        f"{file.path}: general.architecture is {file.architecture!r}, which is not a drafter that "
+        f"Paceline runs. Use one of {', '.join([llamacpp.ARCHITECTURE, *lucebox.ARCHITECTURES])}"
+    )

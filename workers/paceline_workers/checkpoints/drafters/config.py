@@ -1,0 +1,87 @@
+"""The one description that every drafter format resolves to."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from paceline_workers.checkpoints.description import Description
+from paceline_workers.checkpoints.drafters.heads import Domino, Head, Markov, Selector
+from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
+from paceline_workers.checkpoints.weights import Shapes, Weights
+
+
+class Convolution(Description):
+    """DFlash2's mixing of a block's neighbouring rows, before and after each sublayer."""
+
+    conv_kernel_size: PositiveInt
+    conv_group_size: PositiveInt
+
+
+class DrafterConfig(Description):
+    stack: Stack
+    taps: tuple[NonNegativeInt, ...]
+    """Tap `t` is the target's residual stream entering layer `t`. Empty if not stated."""
+    block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)
+    first_row: Literal[0, 1]
+    """The block row that drafts the token after the anchor. Fixed by training."""
+    mask_token_id: NonNegativeInt
+    num_target_layers: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: NonNegativeFloat = 0.0
+    tap_norms: bool = False
+    """Whether each tap has a norm of its own, as in Laguna."""
+    context_norm: bool = False
+    """Whether the context goes through each layer's input norm, as in Laguna."""
+    convolution: Convolution | None = None
+    head: Head | None = None
+
+    @property
+    def num_drafts(self) -> int:
+        return self.block_size - self.first_row
+
+    @property
+    def lineage(self) -> str:
+        names: dict[type, str] = {Markov: "dspark", Domino: "domino", Selector: "dflash2"}
+        return names.get(type(self.head), "dflash")
+
+    def shapes(self, taps: int, vocab_size: int, drafted: int) -> Shapes:
+        """`drafted` is the size of the vocabulary that it drafts from."""
+        width = self.stack.hidden_size
+        shapes = self.stack.shapes() | {
+            "fc.weight": (width, taps * width),
+            "hidden_norm.weight": (width,),
+            EMBEDDING: (vocab_size, width),
+            HEAD: (drafted, width),
+            "d2t": (drafted,),
+        }
+        if self.tap_norms:
+            shapes["aux_hidden_norms.weight"] = (taps, width)
+        if self.convolution:
+            size, groups = (
+                self.convolution.conv_kernel_size,
+                width // self.convolution.conv_group_size,
+            )
+            for index in range(len(self.stack.layers)):
+                for at in (f"layers.{index}.attention_conv", f"layers.{index}.mlp_conv"):
+                    shapes[f"{at}.base_kernel"] = (2, size, width)
+                    shapes[f"{at}.kernel_projection.weight"] = (2 * size * groups, width)
+        return shapes | (self.head.shapes(width, vocab_size, drafted) if self.head else {})
+
+
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    config: DrafterConfig
+    weights: Weights
+    """`d2t`, if it is there, holds the target's id of each token in a reduced vocabulary."""
+    format: str = "Paceline"
+    doubts: list[str] = field(default_factory=list)
+    """What this format is known to lose without showing it."""
+
+    @property
+    def num_taps(self) -> int:
+        from_fc = self.weights.size("fc.weight", -1) // self.config.stack.hidden_size
+        return len(self.config.taps) or max(from_fc, 1)

@@ -1,0 +1,243 @@
+"""Drafters in Hugging Face folders: z-lab, DeepSpec, SpecForge, Domino, Laguna and speculators."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from paceline_workers.checkpoints.description import Description, parse
+from paceline_workers.checkpoints.drafters.checks import check_flag
+from paceline_workers.checkpoints.drafters.config import (
+    Convolution,
+    DrafterCheckpoint,
+    DrafterConfig,
+)
+from paceline_workers.checkpoints.drafters.heads import (
+    CONFIDENCE,
+    MARKOV_IN,
+    Domino,
+    Head,
+    Markov,
+    Selector,
+)
+from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, resolve
+from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.gguf_names import inverse
+from paceline_workers.checkpoints.lineage import FolderFormat, folder_format
+from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
+from paceline_workers.checkpoints.targets.merged import split_merged
+from paceline_workers.checkpoints.weights import Weights
+from paceline_workers.errors import PacelineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NAMES = {
+    "prefix_gru.weight_ih_l0": "domino.input.weight",
+    "prefix_gru.weight_hh_l0": "domino.recurrent.weight",
+    "embed_proj.0.weight": "domino.hidden.weight",
+    "embed_proj.2.weight": "domino.output.weight",
+}
+_STATED = {
+    *("block_size", "mask_token_id", "num_target_layers", "vocab_size"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+}
+# Any of these that is set, and not to false, marks a variant whose arithmetic is not implemented.
+_VARIANTS = re.compile(
+    r"layer_fusion.*|attention_value_scale|use_bias_(norm|gate)|.*attention_sink.*|.*log_snr.*"
+)
+
+
+class _Proposal(Description):
+    speculative_tokens: PositiveInt | None = None
+
+
+class _Speculators(Description):
+    proposal_methods: tuple[_Proposal, ...] = ()
+
+
+class _Keys(Description):
+    """Those whose meaning needs translating."""
+
+    num_hidden_layers: PositiveInt
+    block_size: int | None = None
+    target_layer_ids: tuple[int, ...] | None = Field(None, min_length=1)
+    aux_hidden_state_layer_ids: tuple[int, ...] | None = Field(None, min_length=1)
+    eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
+    num_target_layers: int | None = None
+    target_hidden_size: PositiveInt | None = None
+    draft_vocab_size: PositiveInt | None = None
+    sample_from_anchor: bool | None = None
+    shift_label: bool = False
+    speculators_config: _Speculators = _Speculators()
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    use_swa: bool = False
+    swa_window_size: PositiveInt | None = None
+    is_causal: bool | None = None
+    causal: bool | None = None
+    sliding_window_non_causal: bool = True
+    markov_rank: NonNegativeInt = 0
+    enable_confidence_head: bool | None = None
+    projector_type: Literal["domino", "causal_v5", "dspark"] | None = None
+    rope_is_neox_style: Literal[True] = True
+    is_neox_style: Literal[True] = True
+
+
+def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
+    source = folder / "config.json"
+    top = read_json(source)
+    kind = folder_format(top)
+    if kind is None or kind == "other":
+        raise PacelineError(
+            f"{source}: {top.get('speculators_model_type') or top.get('architectures')} is not a "
+            "drafter that Paceline runs. Use a DFlash, DFlash2, DSpark or Domino one"
+        )
+    nested = top.get("transformer_layer_config" if kind == "speculators" else "dflash_config")
+    config = top | {k: v for k, v in _table(nested).items() if v is not None}
+    if top.get("is_causal") is not None:
+        config["is_causal"] = top["is_causal"]
+    _refuse_variants(folder, config, top.get("model_type"))
+    keys = parse(_Keys, config, source)
+
+    weights = open_safetensors(folder, read_quantization(top, source))
+    weights.spell = lambda name: inverse(_NAMES).get(name, name)
+    weights.rename(_our_name)
+    is_dflash2 = (
+        "dflash2" in f"{top.get('architectures')}{top.get('speculators_model_type')}".lower()
+    )
+    stated = {key: config[key] for key in _STATED if key in config} | {
+        "block_size": keys.block_size or (16 if kind in ("z-lab", "Domino", "Laguna") else None),
+        "taps": _taps(kind, keys, source),
+        "first_row": 0 if _from_anchor(kind, keys) else 1,
+        "head": _head(kind, keys, is_dflash2, config, weights),
+        "convolution": parse(Convolution, config, source) if is_dflash2 else None,
+        "tap_norms": kind == "Laguna",
+        "context_norm": kind == "Laguna",
+    }
+    sliding, causal = _masks(kind, keys)
+    if keys.use_swa and "sliding_attention" not in (keys.layer_types or ()):
+        config["sliding_window"] = keys.swa_window_size or config.get("sliding_window")
+    resolved = resolve(
+        *(source, config, stated, overrides),
+        sliding=sliding,
+        causal=causal,
+        window_rule="anchor" if kind == "speculators" else "around",
+        gate_rows=weights.size(GATE, 0) if kind == "Laguna" else 0,
+    )
+    _convert_tensors(kind, keys, resolved, weights)
+    return DrafterCheckpoint(resolved, weights, kind)
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _refuse_variants(folder: Path, config: Mapping[str, Any], model_type: Any) -> None:
+    faults = [
+        f"{key} is {value!r}" for key, value in config.items() if _VARIANTS.fullmatch(key) and value
+    ]
+    if str(model_type).startswith(("gemma", "deepseek")):
+        faults.append(f"model_type is {model_type!r}")
+    if (folder / "mask_embedding.pt").exists():
+        faults.append("there is a mask_embedding.pt")
+    if faults:
+        raise PacelineError(
+            f"{folder}: {faults[0]}, and such drafters are not supported. Use another one"
+        )
+
+
+def _our_name(name: str) -> str | None:
+    name = re.sub(r"(?<=_codebook)\.weight$", "", name.removeprefix("logit_head."))
+    return None if name == "t2d" else _NAMES.get(name, name)
+
+
+def _taps(kind: FolderFormat, keys: _Keys, source: Path) -> list[int]:
+    if kind == "speculators":
+        if keys.aux_hidden_state_layer_ids is None:
+            raise PacelineError(
+                f"{source} lacks aux_hidden_state_layer_ids. Add those of its training"
+            )
+        return list(keys.aux_hidden_state_layer_ids)
+    ids, layers, depth = keys.target_layer_ids, keys.num_hidden_layers, keys.num_target_layers
+    if ids is None and depth and kind in ("z-lab", "Domino"):
+        # z-lab's own default spreads one tap for each draft layer over the target.
+        spread = (round(1 + k * (depth - 4) / (layers - 1)) for k in range(layers))
+        ids = tuple(spread) if layers > 1 else (depth // 2,)
+    if ids is None:
+        raise PacelineError(f"{source} lacks target_layer_ids. Add those of its training")
+    taps, again = [index + 1 for index in ids], keys.eagle_aux_hidden_state_layer_ids
+    if again is not None and list(again) != taps:
+        raise PacelineError(
+            f"{source}: eagle_aux_hidden_state_layer_ids is {list(again)}, but target_layer_ids "
+            f"calls for {taps}. Correct one of them"
+        )
+    return taps
+
+
+def _from_anchor(kind: FolderFormat, keys: _Keys) -> bool:
+    """Whether the anchor's own row drafts."""
+    if keys.sample_from_anchor is not None:
+        return keys.sample_from_anchor
+    if kind == "speculators":
+        proposals = keys.speculators_config.proposal_methods
+        return bool(proposals) and proposals[0].speculative_tokens == keys.block_size
+    return keys.shift_label if kind == "Domino" else kind in ("DeepSpec", "SpecForge")
+
+
+def _masks(kind: FolderFormat, keys: _Keys) -> tuple[list[bool] | None, Callable[[bool], bool]]:
+    marked = (
+        [name == "sliding_attention" for name in keys.layer_types] if keys.layer_types else None
+    )
+    if kind == "speculators":
+        return marked, lambda slides: slides and not keys.sliding_window_non_causal
+    stated = keys.causal if keys.is_causal is None else keys.is_causal
+    if keys.use_swa and not any(marked or ()):
+        return [True] * len(marked or range(keys.num_hidden_layers)), lambda _: bool(stated)
+    return marked, lambda slides: slides if stated is None else stated
+
+
+def _head(
+    kind: FolderFormat, keys: _Keys, is_dflash2: bool, config: Mapping[str, Any], weights: Weights
+) -> Head | None:
+    source = weights.source / "config.json"
+    check_flag(weights, "markov_rank", keys.markov_rank, MARKOV_IN)
+    check_flag(
+        weights, "enable_confidence_head", keys.enable_confidence_head, f"{CONFIDENCE}.weight"
+    )
+    if is_dflash2:
+        return parse(Selector, config, source)
+    if kind == "Domino":
+        return parse(Domino, config, source)
+    stated = {key: config[key] for key in Markov.model_fields if config.get(key) is not None}
+    return head_in(weights, weights.size("norm.weight", 0), **stated) if keys.markov_rank else None
+
+
+def _convert_tensors(
+    kind: FolderFormat, keys: _Keys, config: DrafterConfig, weights: Weights
+) -> None:
+    width, source = config.stack.hidden_size, weights.source
+    if keys.target_hidden_size not in (None, width):
+        raise PacelineError(
+            f"{source}: target_hidden_size is {keys.target_hidden_size} and hidden_size {width}, "
+            "but only a drafter as wide as its target is supported"
+        )
+    split_merged(weights, config.stack)
+    norms = [f"aux_hidden_norms.{tap}.weight" for tap in range(len(config.taps))]
+    weights.stack(norms, "aux_hidden_norms.weight", (len(norms), width))
+    drafted = keys.draft_vocab_size or config.vocab_size
+    if kind == "speculators" and drafted and ("d2t" in weights or drafted != config.vocab_size):
+        offsets = weights.take("d2t", (drafted,))
+        weights.stored["d2t"] = replace(offsets, read=lambda: _add_positions(offsets.values()))
+    elif "d2t" in weights or drafted != config.vocab_size:
+        raise PacelineError(
+            f"{source} has a reduced vocabulary (d2t, or a draft_vocab_size below vocab_size), "
+            f"which the {kind} format does not define. Use this drafter's speculators or GGUF form"
+        )
+
+
+def _add_positions(offsets: "Tensor") -> "Tensor":
+    return offsets + offsets.new_tensor(range(len(offsets)))

@@ -1,0 +1,68 @@
+"""The description of a layer's rotary positions."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from paceline_workers.checkpoints.description import Description, parse
+from paceline_workers.errors import PacelineError
+
+
+class Rope(Description):
+    rope_theta: float = Field(gt=1)
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    """The whole of YaRN's magnitude, where config.json states it."""
+    attn_factor: PositiveFloat = 1.0
+    """What GGUF multiplies the default magnitude by."""
+    divisors: tuple[PositiveFloat, ...] = ()
+    """One for each frequency: how GGUF says what `llama3` says."""
+    mscale: None = None
+
+    @model_validator(mode="after")
+    def _check_factor(self) -> Self:
+        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+            raise ValueError(f"{self.rope_type} scaling lacks its factor")
+        return self
+
+    @property
+    def default_magnitude(self) -> float:
+        return 1 + 0.1 * math.log(max(self.factor, 1)) if self.rope_type == "yarn" else 1.0
+
+    @property
+    def magnitude(self) -> float:
+        """What cosines and sines are multiplied by."""
+        stated = self.attention_factor if self.rope_type == "yarn" else None
+        return stated or self.default_magnitude * self.attn_factor
+
+    def rotated(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor + 1e-6) // 2 * 2
+
+
+def read_rope(config: Mapping[str, Any], layer_type: str, source: Path) -> Rope:
+    """From a config.json as transformers 4 or 5 writes it, with one table or one a layer type."""
+    table = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(table, dict):
+        raise PacelineError(f"{source}: the RoPE parameters are not an object (found {table!r})")
+    if by_type := {key: value for key, value in table.items() if isinstance(value, dict)}:
+        if layer_type not in by_type and len(by_type) > 1:
+            raise PacelineError(f"{source}: rope_parameters has no entry for {layer_type}")
+        table = by_type.get(layer_type, next(iter(by_type.values())))
+    defaults = {
+        "rope_theta": config.get("rope_theta", 10_000.0),
+        "rope_type": table.get("type"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+    }
+    return parse(Rope, defaults | table, source)

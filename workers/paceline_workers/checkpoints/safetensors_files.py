@@ -1,0 +1,119 @@
+"""The safetensors files of a Hugging Face folder, with FP8 weights expanded as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveInt
+from safetensors import SafetensorError, safe_open
+
+from paceline_workers.checkpoints.description import Description, parse
+from paceline_workers.checkpoints.files import read_json, refuse_lfs_pointer
+from paceline_workers.checkpoints.weights import Stored, Weights
+from paceline_workers.errors import PacelineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+UNINDEXED = "model*.safetensors"
+_INDEX = "model.safetensors.index.json"
+# Scales for rounding activations and the cache to FP8, which Paceline does not do.
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+
+class _Index(Description):
+    weight_map: dict[str, str] = {}  # noqa: RUF012 - Pydantic copies defaults
+
+
+class Quantization(Description):
+    quant_method: str | None = None
+    format: str | None = None
+    weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
+
+
+def indexed_files(folder: Path) -> list[str]:
+    index = parse(_Index, read_json(folder / _INDEX, required=False), folder / _INDEX)
+    return sorted(set(index.weight_map.values()))
+
+
+def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization | None:
+    if config.get("quantization_config") is None:
+        return None
+    found = parse(Quantization, config["quantization_config"], source)
+    kind = found.quant_method, found.format
+    if kind[0] not in ("fp8", "fbgemm_fp8") and kind != ("compressed-tensors", "float-quantized"):
+        raise PacelineError(
+            f"{source}: quantization_config is for {' '.join(filter(None, kind)) or 'no method'}, "
+            "and only FP8 is supported. Use an FP8 or unquantised checkpoint, or a GGUF file"
+        )
+    return found
+
+
+def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights:
+    paths = [folder / name for name in indexed_files(folder)] or sorted(folder.glob(UNINDEXED))
+    if not paths:
+        raise PacelineError(f"{folder} holds no model.safetensors")
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise PacelineError(
+            f"{folder} lacks the shard {missing[0]}, which {_INDEX} lists. Download it"
+        )
+    stored = {name: each for path in paths for name, each in list_tensors(path).items()}
+    weights = Weights(folder, stored)
+    if quantization:
+        weights.rename(lambda name: None if name.endswith(_ACTIVATION_SCALES) else name)
+    for name in [name for name, each in stored.items() if each.type.startswith("F8")]:
+        _attach_scale(weights, name, quantization or Quantization())
+    return weights
+
+
+def list_tensors(path: Path) -> dict[str, Stored]:
+    refuse_lfs_pointer(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - no dict
+            return {
+                name: Stored(
+                    name, tuple(each.get_shape()), each.get_dtype(), partial(_read, path, name)
+                )
+                for name, each in slices.items()
+            }
+    except (OSError, SafetensorError) as error:
+        raise PacelineError(
+            f"{path} is not a whole safetensors file ({error}). Download it again"
+        ) from None
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, framework="pt") as file:  # Anew, so that no page stays mapped.
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
+
+
+def _attach_scale(weights: Weights, name: str, quantization: Quantization) -> None:
+    """One scale serves the whole matrix, a row, or a block."""
+    weight = weights.stored[name]
+    key = f"{name}_scale" if f"{name}_scale" in weights else f"{name}_scale_inv"
+    *stack, rows, columns = (1, 1, *weight.shape)[-max(2, len(weight.shape)) :]
+    height, width = quantization.weight_block_size
+    spans = {
+        (*stack, -(-rows // height), -(-columns // width)): (height, width),
+        (*stack, rows, 1): (1, columns),
+        (1,): (rows, columns),
+        (): (rows, columns),
+    }
+    found = weights.stored[key].shape if key in weights else None
+    scale = weights.take(key, found if found in spans else next(iter(spans)))
+
+    def expand() -> Tensor:
+        import torch
+
+        down, across = spans[scale.shape]
+        scales: Tensor = torch.atleast_2d(scale.values().float())
+        scales = scales.repeat_interleave(down, -2).repeat_interleave(across, -1)
+        return weight.values().float() * scales[..., :rows, :columns]
+
+    weights.stored[name] = replace(weight, read=expand)

@@ -1,0 +1,59 @@
+"""What a target remembers of each sequence, and how large that is.
+
+Full attention keeps every position, in pages. All else has a fixed size, and belongs to the
+sequence's *seat*: each recurrent layer's state, and for the sliding layers a ring of pages, in
+which new positions overwrite those that have left the window.
+"""
+
+from dataclasses import dataclass, replace
+
+from paceline_kernels.layout import PAGE_SIZE, Segment, pages_for
+from paceline_workers.checkpoints.stack import Attention, DeltaNet, Stack
+from paceline_workers.requests import MAX_BUDGET
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    stack: Stack
+    positions: int
+    """The most tokens in a sequence."""
+
+    def slides(self, layer: Attention) -> bool:
+        """Whether a ring would be shorter than the sequence."""
+        return layer.sliding_window is not None and layer.sliding_window < self.positions
+
+    @property
+    def max_rows(self) -> int:
+        """The most that one sequence may add in a step, since a ring must hold them too."""
+        return max(self._window or self.positions, MAX_BUDGET + 1)
+
+    @property
+    def ring_pages(self) -> int:
+        slots = min(self._window + self.max_rows + PAGE_SIZE, self.positions + MAX_BUDGET)
+        return pages_for(slots) if self._window else 0
+
+    def layers(self, sliding: bool) -> list[Attention]:
+        return [layer for layer in self.stack.attentions if self.slides(layer) == sliding]
+
+    def in_ring(self, segment: Segment) -> Segment:
+        """The same rows, as the sliding layers see them."""
+        count, size = pages_for(segment.cached + len(segment.parents)), self.ring_pages
+        ring = list(range(segment.seat * size, (segment.seat + 1) * size))
+        return replace(segment, pages=(ring * (count // size + 1))[:count])
+
+    def page_bytes(self, itemsize: int, sliding: bool = False) -> int:
+        widths = (layer.num_key_value_heads * layer.head_dim for layer in self.layers(sliding))
+        return 2 * PAGE_SIZE * sum(widths) * itemsize
+
+    def seat_bytes(self, itemsize: int) -> int:
+        floats = sum(
+            mixer.linear_key_head_dim * mixer.value_width
+            + (mixer.linear_conv_kernel_dim - 1) * mixer.channels
+            for layer in self.stack.layers
+            if isinstance(mixer := layer.mixer, DeltaNet)
+        )
+        return 4 * floats + self.ring_pages * self.page_bytes(itemsize, sliding=True)
+
+    @property
+    def _window(self) -> int:
+        return max((layer.sliding_window or 0 for layer in self.layers(sliding=True)), default=0)
