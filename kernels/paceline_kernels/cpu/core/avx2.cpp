@@ -44,6 +44,9 @@ inline Vec fma(Vec a, Vec b, Vec c) {
 inline Pairs load_pairs(const int8_t* from) {
   return {_mm256_cvtepi8_epi16(load128(from)), _mm256_cvtepi8_epi16(load128(from + 16))};
 }
+inline Pairs masked(Pairs x, int16_t mask) {
+  return {x.low & _mm256_set1_epi16(mask), x.high & _mm256_set1_epi16(mask)};
+}
 inline Pairs widen(Word x) {
   return {_mm256_cvtepi8_epi16(_mm256_castsi256_si128(__m256i(x))),
           _mm256_cvtepi8_epi16(_mm256_extracti128_si256(__m256i(x), 1))};

@@ -38,6 +38,7 @@ inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load256(from)); }
+inline Pairs masked(Pairs x, int16_t mask) { return _mm512_and_si512(x, _mm512_set1_epi16(mask)); }
 inline Pairs widen(Word x) { return _mm512_cvtepi8_epi16(__m256i(x)); }
 inline Word look_up(const int8_t* table, Word indices) {
   const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));

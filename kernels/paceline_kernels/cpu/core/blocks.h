@@ -55,13 +55,18 @@ struct KBlock : BlockShape<Words, 8, 32, true> {
   }
 };
 
+// A high nibble is masked where it lies, and the scale makes up for that.
 struct Q4_K : KBlock<72> {
-  const Word* low;
-  int shift;
+  const Word* values;
+  int16_t mask;
 
   Q4_K(const Word* block, int group)
-      : KBlock(block, group), low(block + 8 + group / 2 * 16), shift(group % 2 * 4) {}
-  Pairs codes(int p) const { return widen(nibbles(low[p], shift)); }
+      : KBlock(block, group), values(block + 8 + group / 2 * 16), mask(15 << group % 2 * 4) {
+    scale = mul(scale, splat(group % 2 ? 1.0f / 16 : 1));
+  }
+  Pairs codes(int p) const {
+    return masked(load_pairs(reinterpret_cast<const int8_t*>(values + p)), mask);
+  }
 };
 
 struct Q5_K : KBlock<88> {

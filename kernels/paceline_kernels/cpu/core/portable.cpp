@@ -53,7 +53,11 @@ inline Pairs load_pairs(const int8_t* from) {
   for (int i = 0; i < kLanes; ++i) pairs.first[i] = from[2 * i], pairs.second[i] = from[2 * i + 1];
   return pairs;
 }
-// The same for signed bytes that are already loaded.
+inline Pairs masked(Pairs x, int16_t mask) {
+  for (int i = 0; i < kLanes; ++i) x.first[i] &= mask, x.second[i] &= mask;
+  return x;
+}
+// As load_pairs, for signed bytes that are already loaded.
 inline Pairs widen(Word x) { return load_pairs(reinterpret_cast<const int8_t*>(&x)); }
 // Replaces each byte, which must be below 16, by that entry of the table.
 inline Word look_up(const int8_t* table, Word indices) {
