@@ -21,6 +21,7 @@ from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Plan
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.verifier import Verifier
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -102,7 +103,7 @@ def drafter_engine(ref=DSPARK, lookup=False, **options):
 
 def target_engine(taps=(1, 3, 4), pages=256, max_num_seqs=16, chunk_rows=64, on=None, target=None):
     model = TargetModel(target or tiny_target(), on or backend(), 512, pages, taps, max_num_seqs)
-    return TargetEngine(model, chunk_rows)
+    return TargetEngine(Verifier(model), chunk_rows)
 
 
 def finish(engine):

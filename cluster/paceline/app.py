@@ -32,7 +32,7 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     if settings.drafter_replicas:
         pool = _deployment(Drafter, settings.drafter_replicas, drafter_gpus)
         drafter = pool.bind(settings, models, drafter_gpus, router)
-    pool = _deployment(Target, settings.targets, target_gpus)
+    pool = _deployment(Target, settings.targets, target_gpus, settings.tensor_parallel_size)
     target = pool.bind(settings, models, target_gpus, router, drafter)
     ingress = _deployment(
         Ingress, runtime_env={"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
@@ -41,8 +41,16 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     return application
 
 
-def _deployment(kind: type[Any], replicas: int = 1, gpus: float = 0, **actor: object) -> Any:
+def _deployment(
+    kind: type[Any], replicas: int = 1, gpus: float = 0, ranks: int = 1, **actor: object
+) -> Any:
+    bundle = {"CPU": 0.01} | ({"GPU": gpus} if gpus else {})
+    group: dict[str, Any] = {
+        "placement_group_bundles": [bundle] * ranks,
+        "placement_group_strategy": "STRICT_PACK",
+    }
     return serve.deployment(
+        **(group if ranks > 1 else {}),
         num_replicas=replicas,
         # Engines take turns on the same cores, so none reserves a whole one.
         ray_actor_options={"num_cpus": 0.01, "num_gpus": gpus, **actor},

@@ -8,7 +8,6 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -22,6 +21,7 @@ DRAFTER_OVERRIDES = tuple(f"drafter_{name}" for name in Overrides._fields)
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
+AttentionBackend = Literal["auto", "triton", "flash"]
 Placement = Literal["split", "colocated"]
 
 
@@ -72,10 +72,27 @@ class Settings(BaseModel):
     kv_cache_memory_bytes: int | None = Field(
         None, ge=1, description="The size of a target's cache. Default: from the memory available."
     )
+    gpu_memory_utilization: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="How much of its share of a GPU an engine fills. Default: 0.9.",
+    )
+    enforce_eager: bool = Field(
+        False, description="Launch kernels one by one, without CUDA graphs."
+    )
+    attention_backend: AttentionBackend = Field(
+        "auto", description="On a GPU. auto is triton, with flash for prompts if it is installed."
+    )
     cpu_threads: int | None = Field(
         None, ge=1, le=64, description="Threads for each CPU engine. Default: one a core, up to 16."
     )
-    tensor_parallel_size: int = Field(1, description="GPUs for each target. Only 1 is supported.")
+    tensor_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        description="Processes, each with a GPU if there are any, that share one target.",
+    )
     placement: Placement = Field(
         "split", description="Drafters in replicas of their own, or one inside each target."
     )
@@ -87,7 +104,7 @@ class Settings(BaseModel):
         None,
         ge=0,
         le=1,
-        description="The share of a GPU for each target. Default: from the GPUs present.",
+        description="The share of a GPU for each rank of a target. Default: from the GPUs present.",
     )
     drafter_gpus: float | None = Field(
         None,
@@ -95,13 +112,6 @@ class Settings(BaseModel):
         le=1,
         description="The share of a GPU for each drafter. Default: from the GPUs present.",
     )
-
-    @field_validator("tensor_parallel_size")
-    @classmethod
-    def _one_device(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError(f"{size} is not supported; a target runs on one device")
-        return size
 
     @model_validator(mode="after")
     def _check_pool(self) -> Self:

@@ -12,6 +12,7 @@ from paceline.frontend.vocabulary import read_vocabulary
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetConfig, open_target
+from paceline_workers.checkpoints.targets.sharding import shard
 from paceline_workers.errors import PacelineError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ class Models:
 def resolve_models(settings: Settings) -> Models:
     """Downloads what is missing, and refuses unsound checkpoints and pairs."""
     ref = settings.model or _default_model()
-    target = open_target(ref).config
+    checkpoint = open_target(ref)
+    target = checkpoint.config
+    shard(checkpoint, 0, settings.tensor_parallel_size)
     read_vocabulary(target.source)
     limit = target.stack.max_position_embeddings
     if (settings.max_model_len or limit) > limit:

@@ -52,7 +52,7 @@ class TargetService:
         self._changed = asyncio.Event()
         self._planning = None
         if ask_router:
-            steps = measure_step_costs(engine.model)
+            steps = measure_step_costs(engine.verifier)
             curve = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in steps.items())
             logger.info("Milliseconds for a step, by rows: %s", curve)
             self._planning = asyncio.create_task(self._follow(ask_router, steps))
@@ -62,6 +62,7 @@ class TargetService:
             on_commits=lambda commits: on_loop(self._deliver, commits),
             on_failure=lambda error: on_loop(self._fail, error),
         )
+        engine.verifier.watch(lambda error: on_loop(self._fail, error))
 
     @property
     def requests(self) -> int:
@@ -101,6 +102,7 @@ class TargetService:
         if self._planning:
             self._planning.cancel()
         self._thread.close()
+        self._engine.verifier.close()
 
     def _deliver(self, commits: list[Commit]) -> None:
         by_request: dict[str, list[Commit]] = {}

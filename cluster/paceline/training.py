@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from paceline.backends import cpu_threads
 from paceline.config import Settings
-from paceline.engines import cpu_threads, load_target
+from paceline.engines import load_target
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.models import resolve_models
 from paceline_workers.checkpoints.targets import open_target

@@ -1,8 +1,8 @@
 """The shape of a ragged batch: which rows belong to which sequence, and what each may see."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 PAGE_SIZE = 16
+MAX_TREE_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,32 @@ class Segment:
     """Which of the fixed-size memories is the sequence's: recurrent states, and window rings."""
     settled: bool = False
     """Whether this is a chain that will be kept whole, so that recurrent states may move on."""
+
+    def depth(self, row: int) -> int:
+        return row if self.settled else len(self.path_to(row)) - 1
+
+    def path_to(self, row: int) -> list[int]:
+        path = [row]
+        while path[-1] > 0:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    def walk(self, tokens: Sequence[int], token_after: Callable[[int], int]) -> int:
+        """From the root, follow the child that holds the chosen token. Returns the last row."""
+        if self.settled:
+            return len(self.parents) - 1
+        children = {edge: row for row, edge in enumerate(zip(self.parents, tokens, strict=True))}
+        row = 0
+        while (edge := (row, token_after(row))) in children:
+            row = children[edge]
+        return row
+
+    def in_ring(self, size: int) -> "Segment":
+        """The same rows in a cache where each seat has `size` pages, used round and round."""
+        count, ring = pages_for(self.cached + len(self.parents)), range(size)
+        return replace(
+            self, pages=([self.seat * size + page for page in ring] * (count // size + 1))[:count]
+        )
 
 
 def chain(rows: int) -> range:
@@ -71,8 +98,9 @@ class BySegment(NamedTuple):
     cached: Tensor
     seats: Tensor
     settled: Tensor
+    table_starts: Tensor
+    """Where in `tables` each segment's pages begin, and then where the last one's end."""
     tables: Tensor
-    """[segments, table_width] pages."""
 
 
 class Layout:
@@ -83,11 +111,15 @@ class Layout:
     one rule, and there is no mask matrix whose width could be misread.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, rows: int = 0, count: int = 0
+    ) -> None:
+        """Padded to `rows` with rows whose slot is -1, and to `count` with empty segments."""
         self.segments = segments
-        self.table_width = max(len(segment.pages) for segment in segments)
         positions, slots, enters, exits, parents, tables = (array("i") for _ in range(6))
-        starts = array("i", [0])
+        starts, table_starts = array("i", [0]), array("i", [0])
+        self.unsettled_rows = 0
+        """How many leading rows it takes to cover every segment that is not settled."""
         for segment in segments:
             depths, entered, left = _walk(segment.parents)
             positions.extend([segment.cached + depth for depth in depths])
@@ -95,20 +127,31 @@ class Layout:
             enters.extend(entered)
             exits.extend(left)
             parents.extend(segment.parents)
+            tables.extend(segment.pages)
             starts.append(len(slots))
-            tables.extend([*segment.pages, *[0] * (self.table_width - len(segment.pages))])
-        self.rows = len(slots)
-        ends = [end for end, each in zip(starts[1:], segments, strict=True) if not each.settled]
-        self.unsettled_rows = max(ends, default=0)
-        """How many leading rows it takes to cover every segment that is not settled."""
-        self.last_position = max(positions)
-        self.last_page = max(tables)
-        self.row_starts = starts.tolist()
-        packed = positions + slots + enters + exits + parents + starts
-        packed.extend([segment.cached for segment in segments])
-        packed.extend([segment.seat for segment in segments])
-        packed.extend([segment.settled for segment in segments])
-        self.packed = torch.frombuffer(packed + tables, dtype=torch.int32).to(device)
+            table_starts.append(len(tables))
+            self.unsettled_rows = self.unsettled_rows if segment.settled else len(slots)
+        self.rows, self.count = max(rows, len(slots)), max(count, len(segments))
+        self.longest = max((len(segment.parents) for segment in segments), default=0)
+        self.table_width = max((len(segment.pages) for segment in segments), default=0)
+        self.last_position, self.last_page = max(positions, default=0), max(tables, default=0)
+        self.row_starts, self.row_positions = starts.tolist(), positions
+
+        packed, empty = array("i"), self.count - len(segments)
+        for column, filler in ((positions, 0), (slots, -1), (enters, 0), (exits, 0), (parents, 0)):
+            packed += column + array("i", [filler]) * (self.rows - len(column))
+        packed += starts + starts[-1:] * empty
+        packed.extend([segment.cached for segment in segments] + [0] * empty)
+        packed.extend([segment.seat for segment in segments] + [0] * empty)
+        packed.extend([segment.settled for segment in segments] + [1] * empty)
+        packed += table_starts + table_starts[-1:] * empty + tables
+        self.packed = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
+        self._ringed: Layout | None = None
+
+    @staticmethod
+    def capacity(rows: int, count: int, pages: int) -> int:
+        """The length of `packed`, with this many pages in all its tables."""
+        return 5 * rows + 5 * count + 2 + pages
 
     @cached_property
     def by_row(self) -> ByRow:
@@ -116,10 +159,29 @@ class Layout:
 
     @cached_property
     def by_segment(self) -> BySegment:
-        count = len(self.segments)
-        sizes = [count + 1, count, count, count, count * self.table_width]
-        starts, cached, seats, settled, tables = self.packed[5 * self.rows :].split(sizes)
-        return BySegment(starts, cached, seats, settled, tables.view(count, -1))
+        count, rest = self.count, self.packed[5 * self.rows :]
+        sizes = [count + 1, count, count, count, count + 1]
+        return BySegment(*rest.split([*sizes, len(rest) - sum(sizes)]))
+
+    @cached_property
+    def page_table(self) -> Tensor:
+        """[count, table_width], filled out with page 0."""
+        starts, tables = self.by_segment.table_starts[:, None], self.by_segment.tables
+        at = starts[:-1] + torch.arange(self.table_width, device=tables.device)
+        return tables[at.clamp(max=len(tables) - 1)] * (at < starts[1:])
+
+    @cached_property
+    def chains_only(self) -> bool:
+        return all(
+            each.depth(len(each.parents) - 1) == len(each.parents) - 1 for each in self.segments
+        )
+
+    def in_rings(self, size: int) -> "Layout":
+        """As sliding layers see it."""
+        if self._ringed is None:
+            segments = [segment.in_ring(size) for segment in self.segments]
+            self._ringed = Layout(segments, self.packed.device, self.rows, self.count)
+        return self._ringed
 
     def rows_of(self, segment: int) -> slice:
         return slice(*self.row_starts[segment : segment + 2])
@@ -129,3 +191,16 @@ class Layout:
         rows = self.rows_of(segment)
         enters, exits = self.by_row.enters[rows], self.by_row.exits[rows]
         return (enters <= enters[:, None]) & (enters[:, None] < exits)
+
+
+class StaticLayout(Layout):
+    """Whatever padded layout lies in a buffer. Of that the host knows only the bounds."""
+
+    chains_only = False
+
+    def __init__(
+        self, packed: Tensor, rows: int, count: int, table_width: int, ringed: Tensor | None = None
+    ) -> None:
+        self.packed, self.rows, self.count, self.table_width = packed, rows, count, table_width
+        self.longest, self.unsettled_rows = rows, rows if rows > 1 else 0
+        self._ringed = None if ringed is None else StaticLayout(ringed, rows, count, table_width)

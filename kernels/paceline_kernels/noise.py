@@ -6,17 +6,29 @@ however its positions are grouped into rounds and batches, and a drafter can kno
 
 import hashlib
 import struct
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
+_ROW = struct.Struct("<Qf")
 
 
 def noise_key(seed: int, position: int, choice: int = 0) -> int:
     """The 64 bits that fix all the noise for one position of one completion."""
     counter = struct.pack("<QII", seed % 2**64, choice, position)
     return int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")
+
+
+def pack_noise(rows: Iterable[tuple[int, float]]) -> Tensor:
+    """A key and a scale for each row, as the bits of int32 [rows, 3]."""
+    data = bytearray(b"".join(_ROW.pack(*row) for row in rows))
+    return torch.frombuffer(data, dtype=torch.int32).view(-1, 3)
+
+
+def unpack_noise(packed: Tensor) -> list[tuple[int, float]]:
+    return list(_ROW.iter_unpack(packed.cpu().numpy().tobytes()))
 
 
 def _scramble(x: Tensor) -> Tensor:

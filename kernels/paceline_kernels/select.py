@@ -10,6 +10,10 @@ from paceline_kernels.reference import Backend
 logger = logging.getLogger(__name__)
 
 
+class Unusable(Exception):
+    """A back end that was asked for by name cannot run here."""
+
+
 def has_native_core() -> bool:
     return importlib.util.find_spec("paceline_kernels.cpu._core") is not None
 
@@ -29,15 +33,35 @@ def cpu_backend(dtype: torch.dtype, quantized: bool, threads: int) -> Backend:
 
 
 def gpu_backend(
-    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int
+    device: torch.device,
+    dtype: torch.dtype,
+    quantized: bool,
+    attention: str,
+    heads: tuple[int, int, int],
 ) -> Backend:
-    """Triton, if it runs here and agrees with the reference on heads of the model's shape."""
-    try:
-        from paceline_kernels.gpu.backend import TritonBackend
+    """The best that agrees with the reference on these (heads, kv_heads, head_dim).
 
-        backend = TritonBackend(device, dtype)
-        backend.check(heads, kv_heads, head_dim)
-    except Exception as error:  # Missing, unable to compile, or wrong: the remedy is the same.
-        logger.warning("Triton attention is not usable, so the torch reference runs: %s", error)
-        return Backend(device, dtype)
-    return backend
+    If `attention` names triton or flash and that one does not, raises `Unusable`.
+    """
+
+    def checked(with_flash: bool) -> Backend:
+        from paceline_kernels.gpu.backend import TritonBackend
+        from paceline_kernels.gpu.check import check_attention
+        from paceline_kernels.gpu.flash import find_flash
+
+        if with_flash and dtype == torch.float32:
+            raise ValueError("it does not run in float32")
+        flash = find_flash() if with_flash else None
+        backend = TritonBackend(device, dtype, quantized, flash, attention == "flash")
+        check_attention(backend, *heads)
+        return backend
+
+    for name in ("flash", "triton") if attention == "auto" else (attention,):
+        try:
+            return checked(with_flash=name == "flash")
+        except Exception as error:  # Missing, unable to compile, or wrong: the remedy is the same.
+            if attention != "auto":
+                raise Unusable(f"attention_backend {name} is not usable: {error}") from None
+            if name == "triton":
+                logger.warning("Triton is not usable, so the slow torch reference runs: %s", error)
+    return Backend(device, dtype, quantized)

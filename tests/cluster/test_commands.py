@@ -231,3 +231,15 @@ def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
         reply = json.loads(paceline("generate", TINY, "--drafter", drafter, *options))
         assert reply["choices"][0]["token_ids"] == GREEDY
         assert caplog.text.count("Acceptance is near zero") == warnings
+
+
+@pytest.mark.parametrize("name", ["qwen3/hf", "qwen35moe/model-f32.gguf", "laguna/hf"])
+def test_two_ranks_give_the_tokens_of_one(paceline, name):
+    options = ["--prompt-ids", f"{IDS},{IDS}", "--max-tokens", 48, "--dtype", "float32", "--json"]
+    options += ["--speculation", "tree", "--budget", 6, "--temperature", 0.4, "--seed", 3]
+    one, two = (
+        json.loads(paceline("generate", TARGETS / name, *options, "--tensor-parallel-size", size))
+        for size in (1, 2)
+    )
+    assert (two["choices"], two["speculation"]) == (one["choices"], one["speculation"])
+    assert one["speculation"]["drafted"]

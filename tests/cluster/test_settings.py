@@ -1,15 +1,18 @@
 """From settings to models, back ends and GPUs."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from paceline import PacelineError, Settings, engines
+from paceline import PacelineError, Settings, backends, engines
 from paceline.config import read_settings
 from paceline.deployments.placement import check_gpus, gpu_shares
 from paceline.models import Models, resolve_models
 from paceline_kernels import select
+from paceline_kernels.reference import Backend
+from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
 from paceline_workers.requests import Request
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
 
@@ -25,7 +28,10 @@ def load(**values):
     ("values", "cause"),
     [
         ({"max_num_seq": 1}, "max_num_seq: this option is unknown"),
-        ({"tensor_parallel_size": 2}, "2 is not supported"),
+        ({"tensor_parallel_size": 3}, "3 does not divide this model's vocab_size of 272"),
+        ({"tensor_parallel_size": 8}, "8 does not divide this model's num_attention_heads of 4"),
+        ({"attention_backend": "flash"}, "attention_backend flash needs a GPU"),
+        ({"gpu_memory_utilization": 0.5}, "gpu_memory_utilization 0.5 needs a GPU"),
         ({"placement": "colocated", "drafters": 2}, "placement is colocated"),
         ({"drafter": "none", "drafter_gpus": 0.5}, "drafter is none"),
         ({"max_model_len": 513}, "allows 512"),
@@ -72,7 +78,7 @@ def test_cpu_precision(values, expected):
 
 
 def test_without_the_native_core_the_reference_runs(monkeypatch, caplog):
-    for module in (select, engines):
+    for module in (select, backends):
         monkeypatch.setattr(module, "has_native_core", lambda: False)
     assert tokens_of(run(load(), Request("a", PROMPT, 16))) == GREEDY[:16]
     assert "native CPU core is not built" in caplog.text
@@ -95,6 +101,29 @@ def test_every_replica_fits_on_a_card(gpus):
                 assert (target, math.floor(1 / drafter) * (gpus - targets) >= drafters) == (1, True)
             else:
                 assert math.ceil(targets / gpus) * target + drafters * drafter <= 1.0001
+
+
+def test_each_rank_has_a_card_of_its_own():
+    assert gpu_shares(Settings(tensor_parallel_size=2), PAIR, gpus=2) == (0.75, 0.25)
+    assert gpu_shares(Settings(tensor_parallel_size=2, targets=2), PAIR, gpus=5) == (1, 1)
+    with pytest.raises(PacelineError, match="each of the 2 ranks needs a GPU of its own"):
+        gpu_shares(Settings(tensor_parallel_size=2), PAIR, gpus=1)
+
+
+def test_a_cache_is_sized_from_what_a_card_has_left(monkeypatch):
+    gib, card = 2**30, Backend(torch.device("cuda"), torch.bfloat16)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (70 * gib, 80 * gib))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 4 * gib)  # A colocated drafter.
+    models, checkpoint = replace(PAIR, max_model_len=8192), shapes_only(PUBLISHED["Qwen3.6-27B"])
+
+    def cache_gib(share, **values):
+        pages, seats = engines._capacity(Settings(**values), models, checkpoint, card, share)
+        return (pages * 2**20 + seats * 150 * 2**20) / gib
+
+    assert 10 < cache_gib(1) < 72 - 4 - 50.1
+    assert cache_gib(1) - cache_gib(1, gpu_memory_utilization=0.8) == pytest.approx(8, abs=0.1)
+    with pytest.raises(PacelineError, match=r"50\.10 GiB for weights.* only 50\.00 GiB of .* 80"):
+        cache_gib(0.75)
 
 
 def test_shares_that_cannot_fit_are_refused():

@@ -159,3 +159,19 @@ def test_a_replica_that_refuses_to_start_ends_the_command():
     ended = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert ended.returncode == 1
     assert ended.stderr.splitlines()[-1].startswith("paceline: one request of 512 tokens needs")
+
+
+def test_two_ranks_serve_and_a_dead_one_fails_its_replica(tmp_path):
+    options = ["--drafter", DSPARK, "--dtype", "float32", "--placement", "colocated"]
+    body = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
+    body |= {"speculation": {"mode": "tree", "budget": 7}, "ignore_eos": True}
+    with Cluster.serve(tmp_path / "log", TINY, *options, "--tensor-parallel-size", "2") as cluster:
+        reply = cluster.http.post("/v1/completions", json=body | {"max_tokens": 64}).json()
+        assert reply["choices"][0]["token_ids"] == GREEDY
+        assert reply["speculation"]["accepted"] > 0
+        cluster.check_listeners()
+        (target,) = cluster.replicas()["targets"]
+        leader, follower = map(psutil.Process, target["rank_pids"])
+        follower.kill()
+        assert cluster.http.post("/v1/completions", json=body).status_code == 503
+        leader.wait(timeout=60)

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import gguf
 import torch
-from hypothesis import strategies
 
-from paceline_kernels.layout import Layout, Segment, chain
+from paceline_kernels.layout import Layout, Segment, StaticLayout, chain
 from paceline_kernels.quantized import Quantized
 from paceline_kernels.reference import AttentionSpec, DeltaSpec, MlpWeights, Routing
 
 PAGES = 24
 TREE = [-1, 0, 0, 1, 2, 1, 5, 0, 4]
+BIG_TREE = [-1, *(max(0, row - row % 5 - 1) for row in range(1, 37))]
 # heads, kv_heads, head_dim, rotated dimensions, gate columns, the rest of the spec
 SHAPES = [
     (9, 3, 64, 64, 0, {}),
@@ -27,16 +27,8 @@ ROUTINGS = [
     (Routing(7, 2, True, scale=2.5, softcap=2.0, bias=torch.linspace(0.3, -0.3, 7)), 7),
 ]
 
-trees = strategies.lists(strategies.floats(0, 1, exclude_max=True), max_size=24).map(
-    lambda draws: [-1, *(int(draw * (row + 1)) for row, draw in enumerate(draws))]
-)
 
-
-def ancestors(parents, row):
-    return [*ancestors(parents, parents[row]), row] if row >= 0 else []
-
-
-def attend(backend, heads, kv_heads, head_dim, rotated, gates, options):
+def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TREE, pad=None):
     """Fill three contexts, then run a tree, a plain row and a prompt chunk in one batch."""
     generator = torch.Generator().manual_seed(1)
 
@@ -55,13 +47,16 @@ def attend(backend, heads, kv_heads, head_dim, rotated, gates, options):
     context = backend.activations(random(79, 2 * kv_heads * head_dim))
     attention.store(context, Layout(before, backend.device))
     batch = [
-        Segment(pages[0], 63, TREE),
+        Segment(pages[0], 63, tree),
         Segment(pages[1], 16, [-1]),
         Segment(pages[2], 0, chain(37)),
     ]
     layout = Layout(batch, backend.device)
-    qkv = backend.activations(random(layout.rows, (heads + 2 * kv_heads) * head_dim + gates))
-    return attention(qkv, layout).float().cpu()
+    rows, projected = layout.rows, random(layout.rows, (heads + 2 * kv_heads) * head_dim + gates)
+    if pad:
+        layout = StaticLayout(Layout(batch, backend.device, *pad).packed, *pad, table_width=11)
+        projected = torch.cat([projected, projected[: layout.rows - rows] * torch.nan])
+    return attention(backend.activations(projected), layout)[:rows].float().cpu()
 
 
 def random(*shape):
@@ -90,18 +85,25 @@ def delta_spec(backend, tiled, key_dim=24, value_dim=32, taps=4):
 
 
 def recur(backend, spec):
-    """Prompts of two lengths; then a tree, a plain row and a new prompt; then a row after each."""
-    layer, outputs = backend.delta_net(spec, seats=4), []
+    """Prompts; then trees, a plain row and a new prompt; then a row after what each has kept."""
+    layer, outputs = backend.delta_net(spec, seats=5), []
     layer.states.fill_(torch.nan), layer.tails.fill_(torch.nan)  # A new sequence reads neither.
     steps = [
-        [(0, chain(70), 3, True), (0, chain(2), 0, True)],
-        [(70, TREE, 3, False), (2, chain(1), 0, True), (0, chain(19), 1, True)],
-        [(70, chain(1), 3, True), (3, chain(1), 0, True), (19, chain(1), 1, True)],
+        [(0, chain(70), 3, True), (0, chain(2), 0, True), (0, chain(1), 4, True)],
+        [
+            (70, BIG_TREE, 3, False),
+            (1, TREE, 4, False),
+            (2, chain(1), 0, True),
+            (0, chain(19), 1, True),
+        ],
+        [(cached, chain(1), seat, True) for cached, seat in [(80, 3), (3, 4), (3, 0), (19, 1)]],
     ]
     for step in steps:
         layout = Layout([Segment([0] * 8, *fields) for fields in step], backend.device)
         width = spec.channels + spec.value_heads * (spec.value_dim + 2)
         outputs.append(layer(backend.activations(random(layout.rows, width)), layout))
+        if layout.unsettled_rows:
+            layer.commit(layout, layout.packed.new_tensor([35, 2, 0, 18]))
     return torch.cat(outputs).float().cpu()
 
 

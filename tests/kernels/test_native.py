@@ -13,15 +13,14 @@ from paceline_kernels.select import has_native_core
 from tests.kernels.cases import (
     ROUTINGS,
     SHAPES,
-    ancestors,
     attend,
     delta_spec,
     mix,
     random,
     random_blocks,
     recur,
-    trees,
 )
+from tests.trees import ancestors, trees
 
 if not has_native_core():
     pytest.skip("the native core is not built: there was no C++ compiler", allow_module_level=True)

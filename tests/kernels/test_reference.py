@@ -7,7 +7,7 @@ from hypothesis import given
 from paceline_kernels.layout import Layout, Segment
 from paceline_kernels.noise import gumbel, noise_key
 from paceline_kernels.quantized import to_q8
-from tests.kernels.cases import ancestors, trees
+from tests.trees import ancestors, trees
 
 
 @given(trees)

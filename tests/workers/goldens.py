@@ -41,7 +41,9 @@ def check_numbers(drafter, case):
     for index, step in enumerate(expected["steps"]):
         drafter.extend([(context, tensors["features"][context.length : step["start"]])])
         rows = Segment(context.pages, context.length, range(-1, config.block_size - 1))
-        (hidden,) = model.forward([step["anchor"]], Layout([rows], model.backend.device))
+        (hidden,) = model.forward(
+            torch.tensor([step["anchor"]]), Layout([rows], torch.device("cpu"))
+        )
         close(hidden, tensors[f"step{index}.hidden"])
         (block,) = drafter.run([(context, step["anchor"], Ask(False, 99, 99, (), 0, 0))])
         for depth in range(config.num_drafts):
@@ -52,7 +54,7 @@ def check_numbers(drafter, case):
                     block.corrected(head, path)[0], tensors[f"step{index}.corrected_logits"][depth]
                 )
             if (confidence := tensors.get(f"step{index}.confidence")) is not None:
-                close(torch.tensor(head.confidence(block.node(path))), confidence[depth])
+                close(head.confidence(block.node(path))[0, 0], confidence[depth])
 
 
 def check_rounds(drafter, case):

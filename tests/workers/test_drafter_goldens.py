@@ -12,9 +12,9 @@ from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.drafter.block import Context
 from paceline_workers.drafter.tree import Guess, grow_tree
 from paceline_workers.link.local import LocalLink
-from paceline_workers.link.messages import Ask, Draft
+from paceline_workers.link.messages import Ask
 from paceline_workers.requests import Request, Sampling
-from paceline_workers.target.sequence import Sequence
+from paceline_workers.target.verifier import Job
 from tests.support import (
     GOLDEN,
     GREEDY,
@@ -90,12 +90,12 @@ def test_ddtree_shapes(case):
     "case", read("ddtree", "build.json"), ids=lambda c: f"{c['logits']}-{c['budget']}"
 )
 def test_ddtree_walks(case):
-    engine, draft = target_engine(), Draft(case["tokens"], case["parents"])
+    verifier = target_engine().verifier
+    job = Job([0, *case["tokens"]], Segment([], 1, case["parents"]), Sampling())
     for walk in case["walks"]:
-        sequence = Sequence(Request("a", [0], 99), tree(case["budget"]), tokens=[0, 0], cached=1)
         logits = torch.nn.functional.one_hot(torch.tensor(walk["target_choice"])).float()
-        path, commit = engine._walk(sequence, draft, logits)
-        assert (path, commit.tokens[-1]) == (walk["path"], walk["next_token"])
+        path, tokens = verifier.walk(job, logits)
+        assert (path, tokens[-1]) == (walk["path"], walk["next_token"])
 
 
 @pytest.mark.parametrize(

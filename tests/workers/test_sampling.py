@@ -3,9 +3,9 @@
 import torch
 from hypothesis import given, strategies
 
-from paceline_kernels.noise import gumbel, noise_key
+from paceline_kernels.noise import gumbel, noise_key, pack_noise
 from paceline_workers.requests import Sampling
-from paceline_workers.target.sampling import choose
+from paceline_workers.target.sampling import choose, cut_offs, floors
 from tests.support import backend
 
 BACKEND = backend()
@@ -28,6 +28,9 @@ def test_matches_sorting(temperature, top_k, top_p, seed):
     for position in range(5):
         expected = ids[kept][(scaled + gumbel(noise_key(seed, position), ids))[kept].argmax()]
         assert choose(BACKEND, LOGITS, sampling, position) == expected
+        noise = pack_noise([(noise_key(seed, position), temperature)])
+        lowest = floors(biased[None], torch.tensor([temperature]), cut_offs([sampling]))
+        assert BACKEND.choose(biased[None], noise, lowest) == expected
 
 
 def test_a_vanishing_temperature_is_greedy():

@@ -144,7 +144,9 @@ def test_drafts_do_not_bias_sampling():
         for prefix, chance in chances.items():
             tokens = [*PROMPT, *prefix]
             layout = Layout([Segment([0], 0, range(-1, len(tokens) - 1))], torch.device("cpu"))
-            top = engine.model.logits(engine.model.forward(tokens, layout)[0])[-1].topk(4)
+            top = engine.model.logits(engine.model.forward(torch.tensor(tokens), layout)[0])[
+                -1
+            ].topk(4)
             for token, share in zip(
                 top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
             ):

@@ -27,7 +27,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 def logits(path):
     model = TargetModel(open_target(str(path)), backend(), 64, 4)
     layout = Layout([Segment([0], 0, chain(9), settled=True)], torch.device("cpu"))
-    return model.logits(model.forward(range(9), layout)[0])
+    return model.logits(model.forward(torch.arange(9), layout)[0])
 
 
 def tensors_of(path):

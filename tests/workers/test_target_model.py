@@ -16,14 +16,10 @@ from paceline_workers.models.memory import MemoryPlan
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Request, Sampling
 from tests import support
-from tests.kernels.cases import ancestors, trees
 from tests.support import GOLDEN, GREEDY, PROMPT, TARGETS, ReplayLink, backend, edited, tiny_target
+from tests.trees import ancestors, trees
 
 BACKENDS = [backend(), Backend(torch.device("cpu"), torch.float32)]
-if torch.cuda.is_available():
-    from paceline_kernels.gpu.backend import TritonBackend
-
-    BACKENDS.append(TritonBackend(torch.device("cuda"), torch.float32))
 
 FOLDERS = sorted(str(path.relative_to(TARGETS)) for path in TARGETS.glob("*/hf"))
 FILES = sorted(str(path.relative_to(TARGETS)) for path in TARGETS.glob("*/*.gguf"))
@@ -44,7 +40,7 @@ def forward(model, tokens, cuts, seat=0):
     for begin, end in zip([0, *cuts], [*cuts, len(tokens)], strict=True):
         segment = Segment(PAGES, begin, chain(end - begin), seat, settled=True)
         residual, features = model.forward(
-            tokens[begin:end], Layout([segment], model.backend.device)
+            torch.tensor(tokens[begin:end]), Layout([segment], model.backend.device)
         )
         pieces.append((model.logits(residual), features))
     return [torch.cat(part).cpu() for part in zip(*pieces, strict=True)]
@@ -175,9 +171,9 @@ def test_trees_and_accepted_paths_give_the_logits_of_plain_decoding(on, name, ro
     for parents in rounds:
         tokens = [draws.randrange(300) for _ in parents]
         layout = Layout([Segment(PAGES, len(text), parents, seat=1)], on.device)
-        logits = model.logits(model.forward(tokens, layout)[0]).cpu()
+        logits = model.logits(model.forward(torch.tensor(tokens), layout)[0]).cpu()
         path, other = (ancestors(parents, draws.randrange(len(parents))) for _ in range(2))
-        model.keep(layout, [path])
+        model.keep(layout, torch.tensor(path[-1:]))
         seen += [
             (text + [tokens[node] for node in nodes], logits[nodes]) for nodes in (path, other)
         ]
@@ -213,7 +209,9 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
             layout = Layout(
                 [Segment(range(32), begin, chain(250), settled=True)], torch.device("cpu")
             )
-            pieces.append(model.logits(model.forward(tokens[begin : begin + 250], layout)[0]))
+            pieces.append(
+                model.logits(model.forward(torch.tensor(tokens[begin : begin + 250]), layout)[0])
+            )
         return torch.cat(pieces), len(model.rings.keys)
 
     ringed, layers = logits()

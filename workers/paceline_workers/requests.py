@@ -7,7 +7,7 @@ from typing import Literal
 Mode = Literal["off", "chain", "tree"]
 FinishReason = Literal["stop", "length"]
 
-MAX_BUDGET = 255
+MAX_BUDGET = 255  # With the anchor, the kernels' MAX_TREE_ROWS.
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ ENGINE_SETTINGS = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "attention_backend",
     "cpu_threads",
     "tensor_parallel_size",
 )

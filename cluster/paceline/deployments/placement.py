@@ -11,29 +11,37 @@ _DRAFTER_SHARE = 0.25
 
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
-    """The share of one GPU for each target and for each drafter, such that all of them fit."""
+    """The share of one GPU for each rank of a target and each drafter, such that all fit."""
     if settings.drafter_gpus and not models.block_drafter:
         raise PacelineError("drafter_gpus is set, but the lookup drafter uses no GPU")
     on_cpu = settings.drafter_gpus == 0 or not models.block_drafter
     drafters = 0 if on_cpu else settings.drafter_replicas
+    ranks = settings.targets * settings.tensor_parallel_size
     if gpus == 0:
         target = drafter = 0.0
-    elif gpus > settings.targets or not drafters:
-        target = 1 / math.ceil(settings.targets / gpus)
-        drafter = 1 / math.ceil(drafters / (gpus - settings.targets)) if drafters else 0
+    elif gpus > ranks or not drafters:
+        target = 1 / math.ceil(ranks / gpus)
+        drafter = 1 / math.ceil(drafters / (gpus - ranks)) if drafters else 0
     else:
-        target = (1 - _DRAFTER_SHARE) / math.ceil(settings.targets / gpus)
+        target = (1 - _DRAFTER_SHARE) / math.ceil(ranks / gpus)
         drafter = _DRAFTER_SHARE / drafters  # Ray may put them all on one card.
-    return (
-        _round_down(target) if settings.target_gpus is None else settings.target_gpus,
-        _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus,
-    )
+    target = _round_down(target) if settings.target_gpus is None else settings.target_gpus
+    if settings.tensor_parallel_size > 1 and 0 < target <= 0.5:  # Two might land on one card.
+        raise PacelineError(
+            f"each of the {ranks} ranks needs a GPU of its own, and would get {target} of one: "
+            "lower targets or tensor_parallel_size"
+        )
+    return target, _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus
 
 
 def check_gpus(settings: Settings, models: Models, gpus: int) -> None:
     """On a cluster that cannot grow, Serve would wait forever for more."""
     target, drafter = gpu_shares(settings, models, gpus)
-    if target * settings.targets + drafter * settings.drafter_replicas > gpus + 1e-6:
+    if (
+        target * settings.targets * settings.tensor_parallel_size
+        + drafter * settings.drafter_replicas
+        > gpus + 1e-6
+    ):
         raise PacelineError(
             f"{settings.targets} targets at {target} GPUs and {settings.drafter_replicas} drafters "
             f"at {drafter} do not fit on {gpus}: change target_gpus or drafter_gpus"

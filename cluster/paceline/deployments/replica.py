@@ -23,10 +23,15 @@ def prepare() -> None:
     configure_logging()
 
 
-def describe(role: Literal["target", "drafter"], requests: int, ready: bool = True) -> Replica:
+def describe(
+    role: Literal["target", "drafter"],
+    requests: int,
+    ready: bool = True,
+    followers: tuple[int, ...] = (),
+) -> Replica:
     name = serve.get_replica_context().replica_id.unique_id
     return Replica(
-        role, name, ray.get_runtime_context().get_node_id(), os.getpid(), requests, ready
+        role, name, ray.get_runtime_context().get_node_id(), os.getpid(), requests, ready, followers
     )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from paceline.config import Settings
 from paceline.deployments.leases import Leases
+from paceline.deployments.ranks import start_rank
 from paceline.deployments.replica import Handle, call, describe, prepare
 from paceline.models import Models
 from paceline.router.policy import Wish
@@ -33,11 +34,13 @@ class Target:
 
         self._router = router
         self._leases = Leases(drafters) if drafters else None
+        launch = partial(start_rank, gpu_share)
         if self._leases:
-            engine, drafter = load_target(settings, models, gpu_share), None
+            engine, drafter = load_target(settings, models, gpu_share, launch), None
             self._linking = asyncio.create_task(self._link_first(self._leases))
         else:
-            engine, drafter = load_colocated(settings, models, gpu_share)
+            engine, drafter = load_colocated(settings, models, gpu_share, launch)
+        self._followers = tuple(engine.verifier.follower_pids)
         self._service = TargetService(engine, settings, self._ask_router)
         self._service.link = LocalLink(drafter) if drafter else None
 
@@ -75,6 +78,6 @@ class Target:
 
     async def _ask_router(self, load: Load) -> Plans:
         ready = self._leases is None or self._service.link is not None
-        replica = describe("target", self._service.requests, ready)
+        replica = describe("target", self._service.requests, ready, self._followers)
         plans: Plans = await call(self._router.plan, replica, load)
         return plans

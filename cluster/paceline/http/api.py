@@ -85,7 +85,7 @@ def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None)
         listing: Json = {"targets": [], "drafters": []}
         for each in await cluster.replicas():
             entry = {"id": each.id, "node": each.node, "pid": each.pid, "requests": each.requests}
-            ranks = {"rank_pids": [each.pid]} if each.role == "target" else {}
+            ranks = {"rank_pids": [each.pid, *each.follower_pids]} if each.role == "target" else {}
             listing[f"{each.role}s"].append(entry | ranks)
         return listing
 

@@ -24,6 +24,8 @@ class Replica:
     requests: int
     ready: bool = True
     """A target is not ready until it has reached a drafter, if it is to have one."""
+    follower_pids: tuple[int, ...] = ()
+    """Of a target's further ranks."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def norm_arguments(norm: Norm | None, width: int) -> tuple[int, float]:
 
 
 def _layout_arguments(layout: Layout) -> tuple[int, ...]:
-    return layout.rows, len(layout.segments), layout.table_width, layout.packed.data_ptr()
+    return layout.rows, layout.count, layout.packed.data_ptr()
 
 
 class NativeLinear:
@@ -131,6 +131,7 @@ class NativeDeltaNet(DeltaNet):
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
         if any(segment.seat >= self._seats for segment in layout.segments):
             raise IndexError("a segment has a seat that does not exist")
+        self.hold(layout, projected)
         out = projected.new_empty(layout.rows, self.spec.value_heads * self.spec.value_dim)
         source, shape = address(projected, layout.rows, self._width), _layout_arguments(layout)
         _core.delta_net(self._isa, source, out.data_ptr(), *shape, *self._arguments)

@@ -1,45 +1,104 @@
-"""The reference operators, with attention in Triton."""
+"""The back end that runs on Triton. None of its operators waits for the device."""
 
-import itertools
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.gpu.attention import tree_attention
-from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.reference import Attention, AttentionSpec, Backend
-
-
-class _TritonAttention(Attention):
-    def attend(self, queries: Tensor, layout: Layout) -> Tensor:
-        return tree_attention(queries.contiguous(), self.keys, self.values, layout, self.spec)
+from paceline_kernels.gpu import rows, verdict
+from paceline_kernels.gpu.attention import TritonAttention
+from paceline_kernels.gpu.blocks import Planes, expand, to_planes
+from paceline_kernels.gpu.delta import TritonDeltaNet
+from paceline_kernels.gpu.experts import TritonExperts
+from paceline_kernels.gpu.flash import FlashAttention
+from paceline_kernels.gpu.matmul import TritonLinear
+from paceline_kernels.layout import MAX_TREE_ROWS, PAGE_SIZE, Layout
+from paceline_kernels.quantized import KERNEL_TYPES, Matrix, Quantized, dense
+from paceline_kernels.reference import (
+    Attention,
+    AttentionSpec,
+    Backend,
+    DeltaNet,
+    DeltaSpec,
+    Embedding,
+    Experts,
+    Linear,
+    MlpWeights,
+    Norm,
+    Routing,
+)
 
 
 class TritonBackend(Backend):
-    name = "Triton attention"
+    """With `flash`, that module attends for chains, and with `flash_trees` for trees as well."""
+
+    keeps_blocks = True
+    asynchronous = True
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantized: bool = False,
+        flash: ModuleType | None = None,
+        flash_trees: bool = False,
+    ) -> None:
+        super().__init__(device, dtype, quantized)
+        self.activation_dtype = dtype  # In the interpreter too.
+        self._flash, self._flash_trees = flash, flash_trees
+        self.name = "Triton"
+        if flash:
+            self.name += f", and {flash.__name__} for {'attention' if flash_trees else 'prompts'}"
+
+    def embedding(self, table: Matrix) -> Embedding:
+        kept = isinstance(table, Quantized) and table.type in KERNEL_TYPES
+        planes = to_planes(table if kept else dense(table), self.device, self.dtype)
+        return partial(expand, planes, self.dtype)
+
+    def linear(
+        self,
+        weights: Sequence[Matrix],
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        bias = None if bias is None else self.activations(bias)
+        return TritonLinear(list(map(self._planes, weights)), norm, bias, gated)
+
+    def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
+        mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
+        return TritonExperts(routing, list(map(self._planes, stacked)), mlp)
+
+    def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
+        return TritonDeltaNet(spec, seats)
+
+    def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        shape = (2, layers, pages, PAGE_SIZE, kv_heads, head_dim)
+        return KVCache(*torch.zeros(shape, dtype=self.dtype, device=self.device).transpose(3, 4))
 
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
-        return _TritonAttention(spec, cache, layer)
+        if self._flash:
+            return FlashAttention(spec, cache, layer, self._flash, self._flash_trees)
+        return TritonAttention(spec, cache, layer)
 
-    def check(self, heads: int, kv_heads: int, head_dim: int) -> None:
-        """Raises unless the kernel matches the reference, with both masks and both tile sizes.
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rows.rms_norm(x, norm)
 
-        This also compiles every variant that such heads will need, so that no request waits.
-        """
-        generator = torch.Generator().manual_seed(0)
-        cache = self.cache(1, 11, kv_heads, head_dim)
-        for side in (cache.keys, cache.values):
-            side.copy_(torch.randn(side.shape, generator=generator))
-        rounds = [Segment([4, 0, 7, 2, 5], 70, [-1, 0, 0, 1, 2, 2, 4]), Segment([1], 3, chain(1))]
-        prompt = Segment([8, 3, 6, 10, 9], 0, chain(67))
-        for segments, causal in itertools.product([rounds, [*rounds, prompt]], [True, False]):
-            layout = Layout(segments, self.device)
-            queries = torch.randn(layout.rows, heads, head_dim, generator=generator).to(cache.keys)
-            spec = AttentionSpec(heads, angles=torch.empty(0), causal=causal)
-            torch.testing.assert_close(
-                self.attention(spec, cache, 0).attend(queries, layout).float(),
-                Attention(spec, cache, 0).attend(queries.float(), layout),
-                atol=max(1e-4, 8 * torch.finfo(self.dtype).eps),
-                rtol=0,
-            )
+    def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
+        return verdict.add_noise(logits.contiguous(), noise.contiguous(), ids)
+
+    def choose(self, logits: Tensor, noise: Tensor, floors: Tensor | None = None) -> Tensor:
+        return verdict.choose(logits.contiguous(), noise.contiguous(), floors)
+
+    def walk(self, layout: Layout, tokens: Tensor, chosen: Tensor) -> Tensor:
+        return verdict.walk(layout, tokens, chosen, MAX_TREE_ROWS)
+
+    def compact(self, cache: KVCache, layout: Layout, leaves: Tensor) -> None:
+        if len(cache.keys):
+            verdict.compact(cache, layout, leaves)
+
+    def _planes(self, matrix: Matrix) -> Planes:
+        return to_planes(self.rounded(matrix), self.device, self.dtype)

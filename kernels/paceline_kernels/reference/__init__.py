@@ -4,7 +4,7 @@ from paceline_kernels.reference.attention import NO_WINDOW, Attention, Attention
 from paceline_kernels.reference.backend import Backend
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
 from paceline_kernels.reference.experts import Experts, MlpWeights, Routing
-from paceline_kernels.reference.linear import Linear, Norm, rms_norm
+from paceline_kernels.reference.linear import Embedding, Linear, Norm, rms_norm
 
 __all__ = [
     "NO_WINDOW",
@@ -13,6 +13,7 @@ __all__ = [
     "Backend",
     "DeltaNet",
     "DeltaSpec",
+    "Embedding",
     "Experts",
     "Linear",
     "MlpWeights",

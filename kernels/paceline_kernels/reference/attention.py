@@ -86,7 +86,7 @@ class Attention:
             if spec.causal:
                 visible[:, len(earlier) :] &= layout.ancestors(index)
             keys, values = (
-                side[layout.by_segment.tables[index]]
+                side[layout.page_table[index]]
                 .transpose(0, 1)
                 .flatten(1, 2)[:, first : first + visible.shape[1]]
                 .to(out.dtype)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.layout import PAGE_SIZE
-from paceline_kernels.noise import gumbel
+from paceline_kernels.layout import PAGE_SIZE, Layout, slots_of
+from paceline_kernels.noise import gumbel, unpack_noise
 from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK, Matrix, Quantized, dense, to_q8
 from paceline_kernels.reference.attention import Attention, AttentionSpec
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
 from paceline_kernels.reference.experts import Experts, MlpWeights, Routing, TorchExperts
-from paceline_kernels.reference.linear import Linear, Norm, TorchLinear, rms_norm
+from paceline_kernels.reference.linear import Embedding, Linear, Norm, TorchLinear, rms_norm
 
 
 class Backend:
@@ -25,6 +25,8 @@ class Backend:
     name = "the torch reference"
     keeps_blocks = False
     """Whether quantised matrices stay quantised in memory."""
+    asynchronous = False
+    """Whether its operators read a layout on the device alone, and never wait for a result."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantized: bool = False) -> None:
         self.device = device
@@ -43,7 +45,7 @@ class Backend:
 
     def floats(self, x: Tensor) -> Tensor:
         """A small tensor that is never rounded."""
-        return x.to(self.device, torch.float32).contiguous()
+        return x.to(self.device, torch.float32, copy=True).contiguous()  # So no file stays mapped.
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(self.floats(weight), eps)
@@ -55,6 +57,13 @@ class Backend:
         if self.quantized and weight.shape[-1] % Q8_BLOCK == 0:
             return to_q8(dense(weight))
         return dense(weight).to(self.dtype)
+
+    def embedding(self, table: Matrix) -> Embedding:
+        """Rows stay as stored, and are converted when looked up."""
+        if isinstance(table, Quantized):
+            return lambda tokens: self.activations(dense(table[tokens.cpu()]))
+        rows = table.to(self.device)
+        return lambda tokens: rows.index_select(0, tokens).to(self.activation_dtype)
 
     def linear(
         self,
@@ -99,6 +108,37 @@ class Backend:
         """One row of logits plus scaled Gumbel noise. Int32 `ids` name a reduced vocabulary."""
         ids = torch.arange(len(logits), device=logits.device) if ids is None else ids
         return logits.float() + scale * gumbel(key, ids)
+
+    def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
+        """`add_noise` for [rows, tokens], with each row's key and scale from `pack_noise`."""
+        rows = zip(logits, unpack_noise(noise), strict=True)
+        return torch.stack([self.add_noise(row, key, scale, ids) for row, (key, scale) in rows])
+
+    def choose(self, logits: Tensor, noise: Tensor, floors: Tensor | None = None) -> Tensor:
+        """Each row's best token after noise, of those whose logit is at least the row's floor."""
+        scores = self.add_noise_to_rows(logits, noise)
+        if floors is not None:
+            scores = scores.where(logits >= floors[:, None], -torch.inf)
+        return scores.argmax(1).int()
+
+    def walk(self, layout: Layout, tokens: Tensor, chosen: Tensor) -> Tensor:
+        """Each segment's last kept row, if `chosen` is the token that follows every row."""
+        leaves = []
+        for index, segment in enumerate(layout.segments):
+            rows = layout.rows_of(index)
+            leaves.append(segment.walk(tokens[rows].tolist(), chosen[rows].tolist().__getitem__))
+        return chosen.new_tensor(leaves)
+
+    def compact(self, cache: KVCache, layout: Layout, leaves: Tensor) -> None:
+        """Move the keys and values on the path to each segment's leaf into its next slots."""
+        sources: list[int] = []
+        slots: list[int] = []
+        for segment, leaf in zip(layout.segments, leaves.tolist(), strict=True):
+            if not segment.settled and len(path := segment.path_to(leaf)) <= leaf:
+                sources += slots_of(segment.pages, [segment.cached + node for node in path])
+                slots += slots_of(segment.pages, range(segment.cached, segment.cached + len(path)))
+        if sources:
+            cache.move(sources, slots)
 
     def argmax(self, logits: Tensor) -> int:
         """The first largest entry of one row."""

@@ -8,13 +8,13 @@ its parent's state to
 This file solves for every row's u at once, so it never builds a state for a node.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.layout import Layout
+from paceline_kernels.layout import Layout, chain
 from paceline_kernels.reference.linear import Norm, rms_norm
 
 _CHUNK_ROWS = 64  # The solve is quadratic, so a long prompt goes in pieces.
@@ -45,8 +45,8 @@ class DeltaSpec:
 class DeltaNet:
     """One layer, with a state and a convolution tail for each seat.
 
-    Only a settled segment changes them. To commit a tree's accepted path, pass its rows again as
-    a settled chain. A segment with nothing cached starts from zero, whatever its seat holds.
+    A settled segment changes them at once, and any other only at `commit`. A segment with nothing
+    cached starts from zero, whatever its seat holds.
     """
 
     def __init__(self, spec: DeltaSpec, seats: int) -> None:
@@ -54,6 +54,7 @@ class DeltaNet:
         self.states = empty(seats, spec.value_heads, spec.key_dim, spec.value_dim)
         self.tails = empty(seats, len(spec.convolution) - 1, spec.channels)
         """The last rows from before the convolution."""
+        self._held: list[Tensor] = []
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
         """Rows of queries, keys, values, output gates, beta and a, to [rows, heads value_dim]."""
@@ -61,6 +62,7 @@ class DeltaNet:
         widths = [spec.channels, heads * spec.value_dim, heads, heads]
         mixed, gates, beta, a = projected.float().split(widths, dim=1)
         beta, g = beta.sigmoid().T, (spec.decay * functional.softplus(a + spec.step_bias)).T
+        self.hold(layout, projected)
         outputs = []
         for index, segment in enumerate(layout.segments):
             rows, seat = layout.rows_of(index), segment.seat
@@ -84,6 +86,23 @@ class DeltaNet:
                 self.states[seat], self.tails[seat] = state, history[len(ancestors) :]
         normed = rms_norm(torch.cat(outputs), spec.norm).flatten(1)
         return (normed * functional.silu(gates)).to(projected.dtype)
+
+    def commit(self, layout: Layout, leaves: Tensor) -> None:
+        """After a call: move each unsettled segment's state on, along the path to its leaf."""
+        rows, chains = [], []
+        for segment, first, leaf in zip(
+            layout.segments, layout.row_starts, leaves.tolist(), strict=False
+        ):
+            if not segment.settled:
+                path = segment.path_to(leaf)
+                rows += [first + node for node in path]
+                chains.append(replace(segment, parents=chain(len(path)), settled=True))
+        self(self._held[0][rows], Layout(chains, leaves.device))
+
+    def hold(self, layout: Layout, *by_row: Tensor) -> None:
+        """Keep what `commit` will need, without the rows of any prompts that follow the trees."""
+        rows = layout.unsettled_rows
+        self._held = [x if rows == layout.rows else x[:rows].clone() for x in by_row if rows]
 
     def _convolve(self, history: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [value_heads, rows, dim], each row over its own ancestors."""

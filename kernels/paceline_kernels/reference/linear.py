@@ -1,5 +1,6 @@
 """Matmul, with the norm before it and the gate or residual after it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +20,10 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
+
+
+Embedding = Callable[[Tensor], Tensor]
+"""Token ids [rows] to their rows of a table, [rows, width]."""
 
 
 class Linear(Protocol):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.noise import noise_key
-from paceline_workers.drafter.tree import Guess, Path
+from paceline_workers.drafter.tree import Guess, Path, Source
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.heads import Head, Node
@@ -27,6 +27,10 @@ class Context:
     length: int = 0
     whole: bool = True
     """False once a position did not fit. Such a context is never read again."""
+
+
+Wanted = tuple[Context, int, Ask]
+"""A request that asks for a draft, with its anchor."""
 
 
 class BlockDrafter:
@@ -50,20 +54,25 @@ class BlockDrafter:
                 pieces.append(features)
                 context.length += rows
         if segments:
-            self.model.extend_context(
-                torch.cat(pieces), Layout(segments, self.model.backend.device)
-            )
+            self.store(torch.cat(pieces), segments)
+
+    def store(self, features: Tensor, segments: Sequence[Segment]) -> None:
+        self.model.extend_context(features, Layout(segments, self.model.backend.device))
+
+    def warm_up(self) -> None:
+        """Do now what would otherwise delay the first drafts."""
 
     def release(self, context: Context) -> None:
         self.pool.release(context.pages)
         context.whole = False
 
-    def run(self, requests: Sequence[tuple[Context, int, Ask]]) -> list["Block"]:
+    def run(self, requests: Sequence[Wanted]) -> Sequence[Source]:
         """One pass over a block for each context and its anchor."""
         config = self.model.config
         segments = [Segment(c.pages, c.length, chain(config.block_size)) for c, _, _ in requests]
         layout = Layout(segments, self.model.backend.device)
-        hidden = self.model.forward([anchor for _, anchor, _ in requests], layout)
+        anchors = layout.packed.new_tensor([anchor for _, anchor, _ in requests])
+        hidden = self.model.forward(anchors, layout)
         depth = min(
             config.num_drafts, max(min(ask.budget, ask.max_depth) for _, _, ask in requests)
         )
@@ -100,14 +109,15 @@ class Block:
             if depth not in self._by_depth:
                 self._by_depth[depth] = self._rank(self._logits[depth], depth)
             return self._by_depth[depth]
-        if min_chance and head.confidence(self.node(path)) < min_chance:
+        if min_chance and head.confidence(self.node(path)).item() < min_chance:
             return []
         return self._rank(self.corrected(head, path)[0], depth)
 
     def node(self, path: Path) -> Node:
         """The place of the draft that follows a path."""
         rows = slice(len(path), len(path) + 1)
-        return Node(len(path), (self._anchor, *path)[-1], self._hidden[rows], self._logits[rows])
+        previous = torch.full((1,), (self._anchor, *path)[-1], device=self._hidden.device)
+        return Node(len(path), previous, self._hidden[rows], self._logits[rows])
 
     def corrected(self, head: Head, path: Path) -> Tensor:
         """The logits after a path, from that path's own state."""

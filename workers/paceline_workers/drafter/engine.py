@@ -1,13 +1,13 @@
 """The drafter engine: apply a target's updates, and answer each ask with a tree."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from paceline_workers.drafter.block import Block, BlockDrafter, Context
+from paceline_workers.drafter.block import BlockDrafter, Context
 from paceline_workers.drafter.lookup import Lookup
-from paceline_workers.drafter.tree import Guess, Path, grow_tree
+from paceline_workers.drafter.tree import Guess, Path, Source, grow_tree
 from paceline_workers.link.features import from_bytes
 from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest
 
@@ -39,7 +39,7 @@ class DrafterEngine:
             states.setdefault(update.request_id, _State()).tokens.extend(update.tokens)
         asks = {update.request_id: update.ask for update in request.updates if update.ask}
 
-        blocks: dict[str, Block] = {}
+        blocks: dict[str, Source] = {}
         if self.blocks:
             kind, width = request.feature_type, self.blocks.feature_width
             self.blocks.extend(
@@ -65,8 +65,8 @@ class DrafterEngine:
         for state in self._targets.pop(target, {}).values():
             self._release(state)
 
-    def _draft(self, state: _State, block: Block | None, ask: Ask) -> Draft:
-        def guesses(path: Path, min_chance: float) -> list[Guess]:
+    def _draft(self, state: _State, block: Source | None, ask: Ask) -> Draft:
+        def guesses(path: Path, min_chance: float) -> Sequence[Guess]:
             learned = block(path, min_chance) if block else []
             return state.tokens.guesses(path, ask.temperature, learned) if self._lookup else learned
 

@@ -1,9 +1,8 @@
 """The DFlash backbone: one pass over a block of masked rows, attending to the target's features."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend, Linear, Norm
@@ -14,7 +13,7 @@ from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.convolution import Convolved
 from paceline_workers.models.heads import build_head
-from paceline_workers.models.layers import Embedding, Mlp, SelfAttention, Sublayer
+from paceline_workers.models.layers import Mlp, SelfAttention, Sublayer
 
 
 class DFlashModel:
@@ -41,8 +40,8 @@ class DFlashModel:
         else:
             borrowed = target.weights.matrix(target.config.head)
             self._to_logits = backend.linear([borrowed if ids is None else borrowed[ids]])
-        self._embed = Embedding(
-            backend, (weights if EMBEDDING in weights else target.weights).matrix(EMBEDDING)
+        self._embed = backend.embedding(
+            (weights if EMBEDDING in weights else target.weights).matrix(EMBEDDING)
         )
         self.head = build_head(build, config.head, self._embed, self.token_ids)
 
@@ -87,15 +86,16 @@ class DFlashModel:
         for project, layer in self._context:
             layer.attention.store(project(context), layout)
 
-    def forward(self, anchors: Sequence[int], layout: Layout) -> Tensor:
+    def forward(self, anchors: Tensor, layout: Layout) -> Tensor:
         """The hidden rows [requests, block_size, hidden] of one block for each anchor."""
-        masks = [self.config.mask_token_id] * (self.config.block_size - 1)
-        residual = self._embed([token for anchor in anchors for token in (anchor, *masks)])
+        masks = (0, self.config.block_size - 1)
+        tokens = functional.pad(anchors[:, None], masks, value=self.config.mask_token_id)
+        residual = self._embed(tokens.flatten())
         if self.config.input_embedding_scale != 1:
             residual *= self.config.input_embedding_scale
         for sublayer in self._sublayers:
             sublayer(residual, layout, residual)
-        return self.backend.rms_norm(residual, self._norm).view(len(anchors), len(masks) + 1, -1)
+        return self.backend.rms_norm(residual, self._norm).view(*tokens.shape, -1)
 
     def base_logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, draft vocabulary], before any head's correction."""

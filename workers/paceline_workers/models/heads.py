@@ -1,9 +1,8 @@
 """Heads: corrections to a draft's logits that know the tokens before it on its path.
 
-They work on one node at a time, so every tensor is [1, width].
+Every tensor is [nodes, width], for nodes of one depth.
 """
 
-import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -11,48 +10,48 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paceline_kernels.reference import Embedding
 from paceline_workers.checkpoints.drafters import heads
 from paceline_workers.models.builder import Builder
-from paceline_workers.models.layers import Embedding
 
 
 class Node(NamedTuple):
-    """The place of one draft."""
+    """The places of some drafts."""
 
     depth: int
-    previous: int
-    """The token before it, which at depth 0 is the anchor."""
+    previous: Tensor
+    """[nodes]: the token before each, which at depth 0 is the anchor."""
     hidden: Tensor
     base_logits: Tensor
 
 
 class Head(ABC):
-    start = torch.empty(0)
-    """The state before the anchor."""
+    start: Tensor
+    """[1, width]: the state before the anchor."""
 
     @abstractmethod
     def correct(self, node: Node, state: Tensor) -> tuple[Tensor, Tensor]:
         """The node's logits, and the state that the drafts after it inherit."""
 
-    def confidence(self, node: Node) -> float:
-        """The chance that the node's best draft is accepted, or 1 if the head cannot say."""
-        return 1.0
+    def confidence(self, node: Node) -> Tensor:
+        """[nodes, 1]: the chance that the best draft is accepted, or 1 if the head cannot say."""
+        return torch.ones_like(node.hidden[:, :1], dtype=torch.float32)
 
 
 class MarkovHead(Head):
     def __init__(self, build: Builder, described: heads.Markov) -> None:
         self._described, self._kind = described, described.markov_head_type
-        self._table = build.backend.activations(build.weights[heads.MARKOV_IN])
+        self._table = build.backend.embedding(build.weights[heads.MARKOV_IN])
         self._to_logits = build.linear(["markov_head.markov_w2"])
         if self._kind != "vanilla":
             mixer = "gate_proj" if self._kind == "gated" else "joint_proj"
             self._mix = build.linear([f"markov_head.{mixer}"])
         if described.enable_confidence_head:
             self._confidence = build.linear([heads.CONFIDENCE])
-        self.start = torch.zeros_like(self._table[:1])
+        self.start = build.backend.activations(torch.zeros(1, described.markov_rank))
 
     def correct(self, node: Node, state: Tensor) -> tuple[Tensor, Tensor]:
-        message = self._table[node.previous : node.previous + 1]
+        message = self._table(node.previous)
         if self._kind == "gated":
             message = self._mix(torch.cat([node.hidden, message], dim=1)).sigmoid() * message
         elif self._kind == "rnn":
@@ -61,13 +60,13 @@ class MarkovHead(Head):
             message, state = out.tanh(), torch.lerp(update.tanh(), state, keep.sigmoid())
         return self._to_logits(message, node.base_logits.clone()), state
 
-    def confidence(self, node: Node) -> float:
+    def confidence(self, node: Node) -> Tensor:
         if not self._described.enable_confidence_head:
-            return 1.0
+            return super().confidence(node)
         seen = node.hidden
         if self._described.confidence_head_with_markov:
-            seen = torch.cat([seen, self._table[node.previous : node.previous + 1]], dim=1)
-        return (1 + math.tanh(self._confidence(seen).item() / 2)) / 2
+            seen = torch.cat([seen, self._table(node.previous)], dim=1)
+        return self._confidence(seen).float().sigmoid()
 
 
 class DominoHead(Head):
@@ -82,10 +81,10 @@ class DominoHead(Head):
         )[None]
 
     def correct(self, node: Node, state: Tensor) -> tuple[Tensor, Tensor]:
-        fed = self._input(self._embed([node.previous])).view(3, -1)
-        carried = self._recurrent(state).view(3, -1)
-        reset, update = (fed[:2] + carried[:2]).sigmoid()
-        state = torch.lerp((fed[2:] + reset * carried[2:]).tanh(), state, update)
+        fed = self._input(self._embed(node.previous)).unflatten(1, (3, -1))
+        carried = self._recurrent(state).unflatten(1, (3, -1))
+        reset, update = (fed[:, :2] + carried[:, :2]).sigmoid().unbind(1)
+        state = torch.lerp((fed[:, 2] + reset * carried[:, 2]).tanh(), state, update)
         if node.depth < self._uncorrected:
             return node.base_logits, state
         inner = functional.silu(self._hidden(torch.cat([node.hidden, state], dim=1)))
@@ -94,18 +93,20 @@ class DominoHead(Head):
 
 class SelectorHead(Head):
     def __init__(self, build: Builder, described: heads.Selector, token_ids: Tensor | None) -> None:
-        self._top_k = described.selector_top_k
-        self._predecessors, successors = (
-            build.backend.activations(build.weights[f"candidate_selector.{side}_codebook"])
+        self._top_k, self._token_ids = described.selector_top_k, token_ids
+        self._predecessors, self._successors = (
+            build.backend.embedding(build.weights[f"candidate_selector.{side}_codebook"])
             for side in ("predecessor", "successor")
         )
-        self._successors = successors if token_ids is None else successors[token_ids]
         self._project = build.linear([heads.SELECTOR_HIDDEN])
+        self.start = build.backend.activations(torch.zeros(1, 1))
 
     def correct(self, node: Node, state: Tensor) -> tuple[Tensor, Tensor]:
-        scores, columns = node.base_logits.topk(min(self._top_k, len(self._successors)))
-        query = self._predecessors[node.previous] * self._project(node.hidden)
-        scores = scores + query @ self._successors[columns[0]].T
+        scores, columns = node.base_logits.topk(min(self._top_k, node.base_logits.shape[1]))
+        tokens = columns if self._token_ids is None else self._token_ids[columns]
+        candidates = self._successors(tokens.flatten()).unflatten(0, tokens.shape)
+        query = self._predecessors(node.previous) * self._project(node.hidden)
+        scores = scores + (candidates @ query[..., None])[..., 0]
         return torch.full_like(node.base_logits, -torch.inf).scatter_(1, columns, scores), state
 
 

@@ -1,6 +1,5 @@
 """The sublayers that every target and drafter is made of."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -8,8 +7,7 @@ from torch import Tensor
 
 from paceline_kernels.cache import KVCache
 from paceline_kernels.layout import Layout
-from paceline_kernels.quantized import Matrix, Quantized, dense
-from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend, DeltaSpec, Norm, Routing
+from paceline_kernels.reference import NO_WINDOW, AttentionSpec, DeltaSpec, Norm, Routing
 from paceline_workers.checkpoints import stack
 from paceline_workers.models.builder import Builder
 
@@ -29,7 +27,7 @@ class SelfAttention:
         cache: KVCache,
         index: int,
     ) -> None:
-        module, window = f"{layer}.self_attn", described.sliding_window or NO_WINDOW
+        module, window = f"{layer}.self_attn", min(described.sliding_window or NO_WINDOW, NO_WINDOW)
         q_norm, k_norm = (
             build.norm(f"{module}.{name}_norm") if described.qk_norm else None for name in "qk"
         )
@@ -54,8 +52,6 @@ class SelfAttention:
 
 
 class GatedDeltaNet:
-    """Keeps a tree's projected rows until `keep` says which of them the state takes in."""
-
     def __init__(
         self, build: Builder, layer: str, described: stack.DeltaNet, norm: Norm, seats: int
     ) -> None:
@@ -75,15 +71,9 @@ class GatedDeltaNet:
         self._project = build.linear([f"{module}.in_proj_{name}" for name in names], norm)
         self.recurrence = build.backend.delta_net(spec, seats)
         self._out = build.linear([f"{module}.out_proj"])
-        self._unsettled = torch.empty(0)
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
-        projected, rows = self._project(x), layout.unsettled_rows
-        self._unsettled = projected if rows == layout.rows else projected[:rows].clone()
-        return self._out(self.recurrence(projected, layout), add_to)
-
-    def keep(self, rows: Tensor, paths: Layout) -> None:
-        self.recurrence(self._unsettled[rows], paths)
+        return self._out(self.recurrence(self._project(x), layout), add_to)
 
 
 class Mlp:
@@ -123,14 +113,3 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
         normed = self._backend.rms_norm(x, self._norm)
         return self._experts(normed, self._router(normed), add_to)
-
-
-class Embedding:
-    """Rows stay as stored, and are converted when looked up."""
-
-    def __init__(self, backend: Backend, table: Matrix) -> None:
-        self._table = table if isinstance(table, Quantized) else table.to(backend.device)
-        self._backend = backend
-
-    def __call__(self, tokens: Sequence[int]) -> Tensor:
-        return self._backend.activations(dense(self._table[torch.tensor(tokens)]))

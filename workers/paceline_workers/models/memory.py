@@ -5,9 +5,9 @@ sequence's *seat*: each recurrent layer's state, and for the sliding layers a ri
 which new positions overwrite those that have left the window.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from paceline_kernels.layout import PAGE_SIZE, Segment, pages_for
+from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_workers.checkpoints.stack import Attention, DeltaNet, Stack
 from paceline_workers.requests import MAX_BUDGET
 
@@ -28,18 +28,17 @@ class MemoryPlan:
         return max(self._window or self.positions, MAX_BUDGET + 1)
 
     @property
+    def max_drafts(self) -> int:
+        """In one step. Each needs a vocabulary's logits, and megabytes more in recurrent layers."""
+        return 1024 if len(self.stack.attentions) == len(self.stack.layers) else MAX_BUDGET + 1
+
+    @property
     def ring_pages(self) -> int:
         slots = min(self._window + self.max_rows + PAGE_SIZE, self.positions + MAX_BUDGET)
         return pages_for(slots) if self._window else 0
 
     def layers(self, sliding: bool) -> list[Attention]:
         return [layer for layer in self.stack.attentions if self.slides(layer) == sliding]
-
-    def in_ring(self, segment: Segment) -> Segment:
-        """The same rows, as the sliding layers see them."""
-        count, size = pages_for(segment.cached + len(segment.parents)), self.ring_pages
-        ring = list(range(segment.seat * size, (segment.seat + 1) * size))
-        return replace(segment, pages=(ring * (count // size + 1))[:count])
 
     def page_bytes(self, itemsize: int, sliding: bool = False) -> int:
         widths = (layer.num_key_value_heads * layer.head_dim for layer in self.layers(sliding))

@@ -1,20 +1,19 @@
 """Every target architecture, composed from what its description lists."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.layout import Layout, Segment, chain, slots_of
+from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints import stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.builder import Builder
+from paceline_workers.models.collective import Collective
 from paceline_workers.models.layers import (
-    Embedding,
     GatedDeltaNet,
     MixtureOfExperts,
     Mlp,
@@ -35,16 +34,19 @@ class TargetModel:
         pages: int,
         taps: Sequence[int] = (),
         seats: int = 1,
+        group: Collective | None = None,
     ) -> None:
+        """With a `group`, the checkpoint is this rank's shard."""
         config = checkpoint.config
         self.config, self.backend, self.taps = config, backend, taps
         self.positions, self.pages, self.seats = positions, pages, seats
         self.memory = MemoryPlan(config.stack, positions)
+        self._group, self._ring_pages = group, self.memory.ring_pages
         self.cache = self._new_cache(pages, sliding=False)
-        self.rings = self._new_cache(seats * self.memory.ring_pages, sliding=True)
+        self.rings = self._new_cache(seats * self._ring_pages, sliding=True)
 
         build = Builder(backend, checkpoint.weights, config.stack, positions)
-        self._embed = Embedding(backend, build.read(stack.EMBEDDING))
+        self._embed = backend.embedding(build.read(stack.EMBEDDING))
         self._layers: list[tuple[Sublayer, Sublayer, bool]] = []
         paged, ringed = count(), count()
         for index, layer in enumerate(config.stack.layers):
@@ -62,64 +64,51 @@ class TargetModel:
                 self._layers.append((mixer, MixtureOfExperts(build, name, layer.mlp, norm), slides))
             else:
                 self._layers.append((mixer, Mlp(build, name, norm), slides))
-        self._recurrent = [
-            mixer for mixer, _, _ in self._layers if isinstance(mixer, GatedDeltaNet)
-        ]
+        mixers = (mixer for mixer, _, _ in self._layers)
+        self._recurrences = [each.recurrence for each in mixers if isinstance(each, GatedDeltaNet)]
         self._head = build.linear([config.head.removesuffix(".weight")], build.norm("norm"))
         self.parameters = build.parameters
 
-    def forward(self, tokens: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """The final residual [rows, hidden], and the features [rows, taps * hidden]."""
-        ringed = Layout(self._in_rings(layout), self.backend.device) if self._slides else layout
-        residual = self._embed(tokens)
-        tapped = {len(self._layers): residual}
+        ringed = layout.in_rings(self._ring_pages) if self._ring_pages else layout
+        residual, tapped = self._look_up(tokens), {}
         for index, (mixer, mlp, slides) in enumerate(self._layers):
             if index in self.taps:
                 tapped[index] = residual.clone()
-            mixer(residual, ringed if slides else layout, residual)
-            mlp(residual, layout, residual)
+            residual = self._add(
+                mlp, self._add(mixer, residual, ringed if slides else layout), layout
+            )
+        tapped[len(self._layers)] = residual
         return residual, torch.cat([residual[:, :0], *(tapped[tap] for tap in self.taps)], dim=1)
 
     def logits(self, residual: Tensor) -> Tensor:
-        return self._head(residual)
+        logits = self._head(residual)
+        return self._group.side_by_side(logits) if self._group else logits
 
-    def keep(self, layout: Layout, paths: Sequence[Sequence[int]]) -> None:
-        """After `forward`: make one path of each segment its next positions, and drop the rest."""
-        _compact(self.cache, layout.segments, paths)
-        if self._slides:
-            _compact(self.rings, self._in_rings(layout), paths)
-        if self._recurrent and layout.unsettled_rows:
-            rows, chains = [], []
-            for segment, path, first in zip(
-                layout.segments, paths, layout.row_starts, strict=False
-            ):
-                if not segment.settled:
-                    rows += [first + node for node in path]
-                    chains.append(replace(segment, parents=chain(len(path)), settled=True))
-            device = self.backend.device
-            picked, settled = torch.tensor(rows, device=device), Layout(chains, device)
-            for layer in self._recurrent:
-                layer.keep(picked, settled)
+    def keep(self, layout: Layout, leaves: Tensor) -> None:
+        """After `forward`: make the path to each segment's leaf its next positions."""
+        self.backend.compact(self.cache, layout, leaves)
+        if self._ring_pages:
+            self.backend.compact(self.rings, layout.in_rings(self._ring_pages), leaves)
+        for recurrence in self._recurrences:
+            recurrence.commit(layout, leaves)
 
-    @property
-    def _slides(self) -> bool:
-        return len(self.rings.keys) > 0
+    def _add(self, sublayer: Sublayer, residual: Tensor, layout: Layout) -> Tensor:
+        if not self._group:
+            return sublayer(residual, layout, residual)
+        base = torch.zeros_like(residual) if self._group.rank else residual
+        return self._group.sum(sublayer(residual, layout, base))
 
-    def _in_rings(self, layout: Layout) -> list[Segment]:
-        return [self.memory.in_ring(segment) for segment in layout.segments]
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        if not self._group:
+            return self._embed(tokens)
+        each = self.config.vocab_size // self._group.size
+        return self._group.sum(
+            self._embed(tokens % each) * (tokens // each == self._group.rank)[:, None]
+        )
 
     def _new_cache(self, pages: int, sliding: bool) -> KVCache:
         layers = self.memory.layers(sliding)
         heads = (layers[0].num_key_value_heads, layers[0].head_dim) if layers else (0, 0)
         return self.backend.cache(len(layers), pages, *heads)
-
-
-def _compact(cache: KVCache, segments: Sequence[Segment], paths: Sequence[Sequence[int]]) -> None:
-    sources: list[int] = []
-    slots: list[int] = []
-    for segment, path in zip(segments, paths, strict=True):
-        if path[-1] != len(path) - 1:
-            sources += slots_of(segment.pages, [segment.cached + node for node in path])
-            slots += slots_of(segment.pages, range(segment.cached, segment.cached + len(path)))
-    if sources:
-        cache.move(sources, slots)

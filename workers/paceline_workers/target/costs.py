@@ -4,8 +4,9 @@ import time
 
 import torch
 
-from paceline_kernels.layout import Layout, Segment, chain, pages_for
-from paceline_workers.models.target import TargetModel
+from paceline_kernels.layout import Segment, chain, pages_for
+from paceline_workers.requests import Sampling
+from paceline_workers.target.verifier import Job, Verifier
 
 _CONTEXT = 128
 _MAX_ROWS = 256
@@ -14,27 +15,26 @@ _PATIENCE_SECONDS = 5.0  # A large model on a CPU gets fewer passes.
 
 
 @torch.inference_mode()
-def measure_step_costs(model: TargetModel) -> dict[int, float]:
+def measure_step_costs(verifier: Verifier) -> dict[int, float]:
     """Seconds for a step of 1, 2, 4... rows, until rows cost in proportion. Overwrites the cache.
 
     Each figure is the least of a few interleaved tries, since other processes start at this time.
     """
+    model = verifier.model
     pages = range(min(model.pages, pages_for(_CONTEXT + _MAX_ROWS)))
     context = min(_CONTEXT, model.positions - 2)
 
-    def seconds(cached: int, parents: range | list[int], scored: bool = True) -> float:
-        began = time.perf_counter()
-        layout = Layout([Segment(pages, cached, parents, 0, not scored)], model.backend.device)
+    def seconds(segment: Segment) -> float:
         # Different tokens, since they reach different experts.
-        tokens = [row * 97 % model.config.vocab_size for row in range(layout.rows)]
-        residual, _ = model.forward(tokens, layout)
-        model.backend.argmax(model.logits(residual if scored else residual[:1])[0])
+        tokens = [row * 97 % model.config.vocab_size for row in range(len(segment.parents))]
+        began = time.perf_counter()
+        verifier.verify([Job(tokens, segment, Sampling())])
         return time.perf_counter() - began
 
     def fan(rows: int) -> float:
-        return seconds(context, [-1] + [0] * (rows - 1))
+        return seconds(Segment(pages, context, [-1] + [0] * (rows - 1), settled=rows == 1))
 
-    seconds(0, chain(context + 1), scored=False)
+    seconds(Segment(pages, 0, chain(context + 1), settled=True))
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
         costs[rows] = fan(rows)

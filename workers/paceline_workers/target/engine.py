@@ -5,21 +5,20 @@ of them share a batch with prompt chunks.
 """
 
 import time
+from collections import abc
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
 
-from paceline_kernels.layout import Layout, chain, slots_of
+from paceline_kernels.layout import slots_of
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
-from paceline_workers.models.target import TargetModel
 from paceline_workers.paging import PagePool
 from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.drafting import Drafting
 from paceline_workers.target.features import FeatureStore
-from paceline_workers.target.sampling import choose
 from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
+from paceline_workers.target.verifier import Verifier
 
 # An impatient request waits for its draft as long as the last step took, and at least this long.
 MIN_DRAFT_TIMEOUT_SECONDS = 0.025
@@ -28,10 +27,15 @@ MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 class TargetEngine:
     """Not thread-safe: one thread makes every call."""
 
-    def __init__(self, model: TargetModel, chunk_rows: int) -> None:
-        self.model = model
+    def __init__(self, verifier: Verifier, chunk_rows: int) -> None:
+        self.verifier = verifier
+        self.model = model = verifier.model
         self.scheduler = Scheduler(
-            PagePool(model.pages), model.seats, chunk_rows, model.memory.max_rows
+            PagePool(model.pages),
+            model.seats,
+            chunk_rows,
+            model.memory.max_rows,
+            model.memory.max_drafts,
         )
         width = len(model.taps) * model.config.stack.hidden_size
         self.features = FeatureStore(model.pages, width, model.backend.dtype)
@@ -88,81 +92,41 @@ class TargetEngine:
         return drafts
 
     def _verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> list[Commit]:
-        """Run the batch, trees first and chunks after, and commit what each sequence keeps."""
+        """Run the batch, and commit what each sequence keeps."""
         began = time.perf_counter()
-        tokens: list[int] = []
-        segments = []
-        for sequence in batch.rounds:
-            draft = drafts.get(sequence, NO_DRAFT)
-            tokens += [sequence.tokens[-1], *draft.tokens]
-            segments.append(sequence.segment(draft.parents, settled=not draft.tokens))
-        scored = list(range(len(tokens)))
-        prompts_done = []
-        for sequence, rows in batch.chunks.items():
-            tokens += sequence.tokens[sequence.cached : sequence.cached + rows]
-            segments.append(sequence.segment(chain(rows), settled=True))
-            if rows == sequence.backlog and not sequence.generated:
-                scored.append(len(tokens) - 1)
-                prompts_done.append(sequence)
+        jobs = {
+            sequence: sequence.round(drafts.get(sequence, NO_DRAFT)) for sequence in batch.rounds
+        }
+        jobs |= {sequence: sequence.chunk(rows) for sequence, rows in batch.chunks.items()}
+        outcomes, features = self.verifier.verify(list(jobs.values()))
 
-        layout = Layout(segments, self.model.backend.device)
-        residual, features = self.model.forward(tokens, layout)
-        logits = self.model.logits(residual if len(scored) == len(tokens) else residual[scored])
-
-        commits, paths = [], []
-        for sequence, first_row in zip(batch.rounds, layout.row_starts, strict=False):
-            path, commit = self._walk(sequence, drafts.get(sequence), logits[first_row:])
-            commits.append(commit)
-            paths.append((sequence, path))
-        for row, sequence in enumerate(prompts_done, start=len(scored) - len(prompts_done)):
-            token = self._extend(sequence, logits[row])
-            commits.append(Commit(sequence.id, [token], None, sequence.finish_reason))
-        paths += [(sequence, [*range(rows)]) for sequence, rows in batch.chunks.items()]
-        self._keep(paths, layout, features)
+        commits, rows, slots, first_row = [], [], [], 0
+        for (sequence, job), (path, tokens) in zip(jobs.items(), outcomes, strict=True):
+            start, tokens = sequence.cached, sequence.extend(tokens)
+            verified = None
+            if sequence not in batch.chunks:
+                path = path[: len(tokens)]
+                verified = _round(sequence, drafts.get(sequence), path)
+            if tokens:
+                commits.append(Commit(sequence.id, tokens, verified, sequence.finish_reason))
+            sequence.cached += len(path)
+            rows += [first_row + row for row in path]
+            slots += slots_of(sequence.pages, range(start, sequence.cached))
+            first_row += len(job.tokens)
+        if self.model.taps:
+            self.features.write(slots, features if len(rows) == len(features) else features[rows])
         self._forward_seconds = time.perf_counter() - began
         return commits
 
-    def _walk(
-        self, sequence: Sequence, offered: Draft | None, logits: Tensor
-    ) -> tuple[list[int], Commit]:
-        """From the anchor, choose a token and follow the child that holds it, if any does."""
-        draft, start = offered or NO_DRAFT, sequence.cached
-        edges = zip(draft.parents[1:], draft.tokens, strict=True)
-        children = {edge: node for node, edge in enumerate(edges, start=1)}
-        path = [0]
-        while True:
-            token = self._extend(sequence, logits[path[-1]])
-            if sequence.finish_reason or (path[-1], token) not in children:
-                break
-            path.append(children[path[-1], token])
-        verified = Round(
-            mode=sequence.plan.mode if offered else "off",
-            start=start,
-            anchor=sequence.tokens[start],
-            tokens=draft.tokens,
-            parents=draft.parents,
-            accepted=len(path) - 1,
-            missed=sequence.plan.mode != "off" and (len(path) == 1 or path[-1] in draft.parents),
-        )
-        return path, Commit(
-            sequence.id, sequence.tokens[start + 1 :], verified, sequence.finish_reason
-        )
 
-    def _extend(self, sequence: Sequence, logits: Tensor) -> int:
-        token = choose(self.model.backend, logits, sequence.request.sampling, len(sequence.tokens))
-        sequence.tokens.append(token)
-        return token
-
-    def _keep(
-        self, paths: list[tuple[Sequence, list[int]]], layout: Layout, features: Tensor
-    ) -> None:
-        """Make each path's rows the sequence's next cached positions, and drop all other rows."""
-        rows: list[int] = []
-        slots: list[int] = []
-        for (sequence, path), first_row in zip(paths, layout.row_starts, strict=False):
-            rows += [first_row + node for node in path]
-            slots += slots_of(sequence.pages, range(sequence.cached, sequence.cached + len(path)))
-            sequence.cached += len(path)
-        self.model.keep(layout, [path for _, path in paths])
-        if self.model.taps:
-            self.features.write(slots, features if len(rows) == layout.rows else features[rows])
+def _round(sequence: Sequence, offered: Draft | None, path: abc.Sequence[int]) -> Round:
+    draft = offered or NO_DRAFT
+    return Round(
+        mode=sequence.plan.mode if offered else "off",
+        start=sequence.cached,
+        anchor=sequence.tokens[sequence.cached],
+        tokens=draft.tokens,
+        parents=draft.parents,
+        accepted=len(path) - 1,
+        missed=sequence.plan.mode != "off" and (len(path) == 1 or path[-1] in draft.parents),
+    )

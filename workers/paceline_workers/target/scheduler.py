@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from paceline_workers.paging import PagePool
 from paceline_workers.target.sequence import Sequence
 
-# Each row needs a vocabulary's worth of logits. Requests whose budgets do not fit wait their turn.
-MAX_DRAFTS_PER_STEP = 1024
-
 
 @dataclass
 class Batch:
@@ -21,18 +18,23 @@ class Batch:
 class Scheduler:
     """First come, first served. The youngest sequence is preempted, and later computed again."""
 
-    def __init__(self, pool: PagePool, seats: int, chunk_rows: int, rows_each: int) -> None:
-        """A step takes `chunk_rows` of backlog, and at most `rows_each` from one sequence."""
+    def __init__(
+        self, pool: PagePool, seats: int, chunk_rows: int, rows_each: int, max_drafts: int
+    ) -> None:
+        """A step takes `chunk_rows` of backlog, at most `rows_each` of it from one sequence.
+
+        Requests whose budgets do not fit in `max_drafts` wait their turn.
+        """
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._free_seats = list(reversed(range(seats)))
-        self._chunk_rows, self._rows_each = chunk_rows, rows_each
+        self._chunk_rows, self._rows_each, self._max_drafts = chunk_rows, rows_each, max_drafts
 
     def schedule(self) -> Batch:
         batch = Batch()
-        drafts_left = MAX_DRAFTS_PER_STEP
+        drafts_left = self._max_drafts
         for sequence in list(self.running):
             ready = sequence.pages and not sequence.backlog  # No pages: preempted just now.
             if ready and sequence.plan.budget <= drafts_left and self._make_room(sequence):

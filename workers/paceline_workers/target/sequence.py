@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from paceline_kernels.layout import Segment
+from paceline_kernels.layout import Segment, chain
+from paceline_workers.link.messages import Draft
 from paceline_workers.requests import FinishReason, Plan, Request
+from paceline_workers.target.verifier import Job
 
 
 @dataclass(eq=False)
@@ -36,11 +38,26 @@ class Sequence:
         """The deepest draft that could be used; a round always adds one token of its own."""
         return self.request.max_tokens - self.generated - 1
 
-    def segment(self, parents: range | list[int], settled: bool) -> Segment:
-        return Segment(self.pages, self.cached, parents, self.seat, settled)
-
     @property
     def finish_reason(self) -> FinishReason | None:
         if self.generated and self.tokens[-1] in self.request.stop_token_ids:
             return "stop"
         return "length" if self.generated == self.request.max_tokens else None
+
+    def round(self, draft: Draft) -> Job:
+        segment = Segment(self.pages, self.cached, draft.parents, self.seat, not draft.tokens)
+        return Job([self.tokens[-1], *draft.tokens], segment, self.request.sampling)
+
+    def chunk(self, rows: int) -> Job:
+        segment = Segment(self.pages, self.cached, chain(rows), self.seat, settled=True)
+        ends_prompt = rows == self.backlog and not self.generated
+        sampling = self.request.sampling if ends_prompt else None
+        return Job(self.tokens[self.cached : self.cached + rows], segment, sampling)
+
+    def extend(self, tokens: list[int]) -> list[int]:
+        """Returns those that it took before it finished."""
+        before = len(self.tokens)
+        for token in tokens:
+            if not self.finish_reason:
+                self.tokens.append(token)
+        return self.tokens[before:]

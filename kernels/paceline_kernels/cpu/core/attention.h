@@ -108,7 +108,7 @@ void attend_tile(const AttentionCall& call, QueryTile tile) {
   const Layout& layout = call.layout;
   const int dim = cache.head_dim, group = call.heads / cache.kv_heads;
   const int start = layout.starts[tile.segment], cached = layout.cached[tile.segment];
-  const int32_t* table = layout.tables + size_t(tile.segment) * layout.table_width;
+  const int32_t* table = layout.tables + layout.table_starts[tile.segment];
   const auto row_of = [&](int q) { return start + (tile.first + q) / group; };
   const auto head_of = [&](int q) { return tile.kv_head * group + (tile.first + q) % group; };
   const auto page_of = [&](const void* side, int key) {

@@ -79,9 +79,9 @@ struct Cache {
 
 // The fields of paceline_kernels.layout.Layout, which documents them.
 struct Layout {
-  int rows, segments, table_width;
+  int rows, segments;
   const int32_t *positions, *slots, *enters, *exits, *parents;
-  const int32_t *starts, *cached, *seats, *settled, *tables;
+  const int32_t *starts, *cached, *seats, *settled, *table_starts, *tables;
 };
 
 enum class Gate { kNone, kSigmoid, kSoftplus };

@@ -44,12 +44,13 @@ class Arguments {
   Norm norm() { return {address(), real()}; }
   Cache cache() { return {address(), address(), format(), integer(), integer()}; }
   Layout layout() {
-    const int rows = integer(), segments = integer(), table_width = integer();
+    const int rows = integer(), segments = integer();
     const int32_t* by_row = address<int32_t>();
     const int32_t *starts = by_row + 5 * rows, *rest = starts + segments + 1;
-    return {rows, segments, table_width,
+    return {rows, segments,
             by_row, by_row + rows, by_row + 2 * rows, by_row + 3 * rows, by_row + 4 * rows,
-            starts, rest, rest + segments, rest + 2 * segments, rest + 3 * segments};
+            starts, rest, rest + segments, rest + 2 * segments, rest + 3 * segments,
+            rest + 4 * segments + 1};
   }
   Routing routing() { return {integer(), integer(), flag(), flag(), real(), real(), address()}; }
 

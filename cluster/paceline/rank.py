@@ -1,0 +1,10 @@
+"""A further rank of a target that runs without Ray: `python -m paceline.rank RANK FOLDER`."""
+
+import sys
+from pathlib import Path
+
+from paceline.engines import follow_target
+
+if __name__ == "__main__":
+    rank = int(sys.argv[1])
+    follow_target(rank, Path(sys.argv[2]), card=rank)

@@ -1,0 +1,116 @@
+"""Tensor parallelism: every rank holds a shard, and runs every step.
+
+Rank 0 has the engine. It sends each step's jobs to the followers, who then compute the same logits
+and so choose the same tokens. That goes over Unix sockets, which wait while the server is idle
+and show at once when a rank dies; a collective would do neither.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Client, Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline_workers.errors import PacelineError
+from paceline_workers.target.verifier import Job, Outcome, Verifier
+
+Launch = Callable[[int, Path], object]
+"""Starts a process on this machine that will follow as a rank, and meet the others in a folder."""
+
+_SOCKET = "steps"
+_START_SECONDS = 300
+
+
+class Followers:
+    """Rank 0's connections to the others, which end when it closes them or dies."""
+
+    def __init__(self, ranks: int, launch: Launch) -> None:
+        # Only this user may enter it. Under /tmp, since a socket's path must be short.
+        self.folder = Path(tempfile.mkdtemp(prefix="pl", dir="/tmp"))
+        self._connections: list[Connection[Any, Any]] = []
+        self._closed = False
+        with socket.create_server(str(self.folder / _SOCKET), family=socket.AF_UNIX) as listener:
+            listener.settimeout(_START_SECONDS)
+            self._processes = [launch(rank, self.folder) for rank in range(1, ranks)]
+            try:
+                self._connections = [
+                    Connection(listener.accept()[0].detach()) for _ in range(1, ranks)
+                ]
+            except TimeoutError:
+                self.close()
+                raise PacelineError(f"a rank did not start within {_START_SECONDS} s") from None
+        self.pids: list[int] = self.gather()
+
+    def send(self, message: object) -> None:
+        for connection in self._connections:
+            connection.send(message)
+
+    def gather(self) -> list[Any]:
+        """One message from each. A follower's error is raised here."""
+        try:
+            messages = [connection.recv() for connection in self._connections]
+        except (EOFError, OSError):
+            raise PacelineError("a rank died as it started, perhaps for lack of memory") from None
+        for message in messages:
+            if isinstance(message, PacelineError):
+                raise message
+        return messages
+
+    def watch(self, on_lost: Callable[[Exception], object]) -> None:
+        def run() -> None:
+            ended = wait(self._connections)  # A follower at work never writes.
+            if not self._closed:
+                pids = [p for p, c in zip(self.pids, self._connections, strict=True) if c in ended]
+                on_lost(RuntimeError(f"the rank with pid {pids[0]} died"))
+
+        threading.Thread(target=run, name="ranks", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self.send(None)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class ParallelVerifier(Verifier):
+    def __init__(self, own: Verifier, followers: Followers) -> None:
+        super().__init__(own.model)
+        self._own, self._followers, self.follower_pids = own, followers, followers.pids
+
+    def verify(self, jobs: Sequence[Job]) -> tuple[list[Outcome], Tensor]:
+        self._followers.send(jobs)
+        return self._own.verify(jobs)
+
+    def warm_up(self) -> None:
+        self._own.warm_up()
+
+    def watch(self, on_lost: Callable[[Exception], object]) -> None:
+        self._followers.watch(on_lost)
+
+    def close(self) -> None:
+        self._followers.close()
+
+
+@torch.inference_mode()
+def follow(folder: Path, build: Callable[[Any], Verifier]) -> None:
+    """A follower's whole life. `build` gets rank 0's first message."""
+    with Client(str(folder / _SOCKET)) as leader, contextlib.suppress(EOFError, OSError):
+        try:
+            leader.send(os.getpid())
+            verifier = build(leader.recv())
+            leader.send(None)
+            verifier.warm_up()
+            while jobs := leader.recv():
+                verifier.verify(jobs)
+        except PacelineError as error:
+            leader.send(error)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
