@@ -1,6 +1,7 @@
 """A GGUF file's tokenizer and chat template, against the folder that it was converted from."""
 
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings, strategies
@@ -19,6 +20,7 @@ PIECES = [
     " the",
     "12345",
     "<think>",
+    "[PAD311]",
     "<|im_end|>",
 ]
 
@@ -35,6 +37,7 @@ def test_the_fixture_text_and_a_chat(file):
         assert ours.encode(expected.metadata()["text"]) == expected.get_tensor("input_ids").tolist()
     chat = [{"role": "user", "content": "Hi"}]
     assert ours.render_chat(chat) == theirs.render_chat(chat)
+    assert ours.decode([319]) == ""
     assert ours.end_token_ids >= {306}
 
 
@@ -72,3 +75,18 @@ def test_sentencepiece(tmp_path):
 def test_an_unknown_tokenizer_is_refused(tmp_path, key):
     with pytest.raises(PacelineError, match=f"tokenizer.ggml.{key} is 'other'"):
         tokenizer(edited(QWEN3, tmp_path, {f"tokenizer.ggml.{key}": "other"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("chat_template.jinja", "é".encode("utf-16"), "is not UTF-8"),
+        ("chat_template.jinja", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("tokenizer_config.json", b'{"eos_token": 7}', "found 7"),
+    ],
+)
+def test_damaged_files_beside_the_tokenizer(tmp_path, name, content, cause):
+    folder = Path(edited(TARGETS / "qwen3/hf", tmp_path))
+    (folder / name).write_bytes(content)
+    with pytest.raises(PacelineError, match=f"{name}.*{cause}"):
+        tokenizer(folder)

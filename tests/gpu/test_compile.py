@@ -20,8 +20,12 @@ def test_compiles(architecture, tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(architecture)]
     shared = json.loads(
-        subprocess.check_output(command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, cwd=ROOT)
+        subprocess.check_output(
+            command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, cwd=ROOT
+        )
     )
-    source = "".join(path.read_text() for path in (ROOT / "kernels/paceline_kernels/gpu").glob("*.py"))
+    source = "".join(
+        path.read_text() for path in (ROOT / "kernels/paceline_kernels/gpu").glob("*.py")
+    )
     assert set(shared) == set(re.findall(r"def (\w+_kernel)\(", source))
     assert max(shared.values()) <= SHARED_KIB[architecture] * 1024

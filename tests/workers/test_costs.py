@@ -11,6 +11,6 @@ def test_the_hull_removes_noise_and_keeps_a_clean_curve():
 
 
 def test_the_curve_doubles_its_rows_from_one():
-    costs = measure_step_costs(target_engine().model)
+    costs = measure_step_costs(target_engine().verifier)
     assert list(costs)[:5] == [1, 2, 4, 8, 16]
     assert all(seconds > 0 for seconds in costs.values())

@@ -91,7 +91,7 @@ def masks(config):
             ZLAB,
             {"dflash_config": {"attention_value_scale": 0.7}},
             {},
-            "attention_value_scale is 0.7",
+            "attention_value_scale.*0.7",
         ),
         (ZLAB, {"model_type": "gemma4_text"}, {}, "gemma4_text"),
         (ZLAB, {"layer_types": ["full_attention"]}, {}, "has 1 entries, but there are 2"),
@@ -101,6 +101,14 @@ def masks(config):
         (LAGUNA, {}, {"aux_hidden_norms.1.weight": ABSENT}, "lacks the tensor aux_hidden_norms.1"),
         (LAGUNA, {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}, {}, r"calls for \[1, 3, 6\]"),
         (DFLASH2, {"dflash_config": {"conv_group_size": 7}}, {}, "7 does not divide 64"),
+        (ZLAB, {"rope_theta": ABSENT}, {}, "rope_theta: Field required"),
+        (ZLAB, {"sliding_window": 2**32 - 1}, {}, "sliding_window.*less than"),
+        (
+            REDUCED,
+            {"speculators_model_type": "dspark"},
+            {},
+            "DSpark head is True.*markov_w1.weight is absent",
+        ),
         (REDUCED, {}, {"d2t": ABSENT}, "lacks the tensor d2t"),
         (REDUCED, {"speculators_model_type": "eagle3"}, {}, "eagle3 is not a drafter"),
         (
@@ -210,6 +218,43 @@ def test_specforge_names(tmp_path):
     config = {"architectures": ["DFlashDraftModel"], "markov_rank": ABSENT}
     config["dflash_config"] = {"projector_type": "dspark", "markov_rank": 16}
     check_numbers(block_drafter(edited(DSPARK, tmp_path, config, renamed)), "deepspec_dspark")
+
+
+@pytest.mark.parametrize(
+    ("source", "config", "case"),
+    [
+        (
+            DFLASH2,
+            {"architectures": ["DFlashDraftModel"], "attention_value_scale": 1.0},
+            "zlab_dflash2",
+        ),
+        (
+            DSPARK,
+            dict.fromkeys(["markov_rank", "enable_confidence_head"], ABSENT),
+            "deepspec_dspark",
+        ),
+        (DFLASH2, {"layer_types": ABSENT, "max_window_layers": 0}, "zlab_dflash2"),
+    ],
+)
+def test_other_spellings(tmp_path, source, config, case):
+    check_numbers(block_drafter(edited(source, tmp_path, config)), case)
+
+
+def test_the_confidence_row_as_llama_quantize_writes_it(tmp_path):
+    (row,) = next(t.data for t in gguf.GGUFReader(LLAMACPP).tensors if t.name == "conf_proj.weight")
+    check_numbers(
+        block_drafter(edited(LLAMACPP, tmp_path, {}, {"conf_proj.weight": row})), "deepspec_dspark"
+    )
+
+
+def test_a_window_that_lucebox_dropped(tmp_path):
+    converted = tmp_path / "converted.gguf"
+    write_gguf(converted, open_drafter(str(LUCEBOX), None), "name", "bf16")
+    assert "runs with none" in open_drafter(str(converted), None).doubts[0]
+    assert opened(converted, window=7) == opened(LUCEBOX, window=7)
+    keys = [f"qwen35-dflash-draft.attention.sliding_window{end}" for end in ("", "_pattern")]
+    laguna = edited(GOLDEN / "gguf/lucebox_laguna.gguf", tmp_path, dict.fromkeys(keys, ABSENT))
+    assert masks(opened(laguna)) == [(True, 2048), (False, None)]
 
 
 def test_default_taps(tmp_path):

@@ -139,6 +139,20 @@ def test_a_config_as_windows_saves_it(tmp_path):
     assert open_target(str(folder)).config.stack == tiny_target().config.stack
 
 
+def test_a_stored_head_wins_over_a_config_that_calls_it_tied(tmp_path):
+    assert torch.equal(logits(edited(TINY, tmp_path, {"tie_word_embeddings": True})), logits(TINY))
+
+
+def test_scaling_added_by_hand_to_a_newer_config(tmp_path):
+    folder = edited(
+        TARGETS / "qwen35/hf",
+        tmp_path,
+        {"text_config": {"rope_scaling": {"type": "yarn", "factor": 4}}},
+    )
+    rope = open_target(folder).config.stack.attentions[0].rope
+    assert (rope.rope_type, rope.factor, rope.partial_rotary_factor) == ("yarn", 4, 0.25)
+
+
 def test_merged_attention_and_experts(tmp_path):
     stored = tensors_of(MOE)
     qkv, gate_up = (
@@ -164,6 +178,8 @@ def test_qwen2_in_gguf(tmp_path):
             at, block = f"model.layers.{layer}.self_attn.{name}", f"blk.{layer}.attn_{name}"
             ours |= {f"{at}_proj.bias": bias, f"{at}_norm.weight": ABSENT}
             theirs |= {f"{block}.bias": bias.numpy(), f"{block}_norm.weight": ABSENT}
+    parts = [f"blk.0.attn_{name}.bias" for name in "qkv"]
+    theirs["blk.0.attn_qkv.bias"] = np.concatenate([theirs.pop(name) for name in parts])
     keys = {key.replace("qwen3.", "qwen2."): value for key, value in GgufFile(QWEN3).keys.items()}
     file = edited(QWEN3, tmp_path, keys | {"general.architecture": "qwen2"}, theirs)
     folder = edited(TARGETS / "qwen3/hf", tmp_path, {"model_type": "qwen2"}, ours)

@@ -27,6 +27,8 @@ def inspect(
         pair = f", and fits {target}" if target else "; name a --target to check the pair"
         facts = describe_drafter(checkpoint) | {"Verdict": f"sound{pair}"}
     else:
-        facts = describe_target(open_target(path)) | {"Verdict": "sound"}
+        facts = describe_target(open_target(path)) | {
+            "Verdict": "sound in its keys, shapes and types; the values were not read"
+        }
     for name, fact in facts.items():
         print(f"{name + ':':<14}{fact}")

@@ -9,6 +9,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
+from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import read_json, refuse_lfs_pointer
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.errors import PacelineError
@@ -53,6 +54,10 @@ class Vocabulary(NamedTuple):
     template: str | None
 
 
+class _Token(Description):
+    content: str
+
+
 def read_vocabulary(source: Path) -> Vocabulary:
     return _read_folder(source) if source.is_dir() else _read_gguf(GgufFile(source))
 
@@ -64,9 +69,10 @@ def _read_folder(folder: Path) -> Vocabulary:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
         raise PacelineError(f"cannot read {path}: {error}") from None
-    config = read_json(folder / "tokenizer_config.json", required=False)
+    source = folder / "tokenizer_config.json"
+    config = read_json(source, required=False)
     special = {
-        name: token["content"] if isinstance(token, dict) else token
+        name: token if isinstance(token, str) else parse(_Token, token, source).content
         for name in _SPECIAL
         if (token := config.get(name))
     }
@@ -75,7 +81,11 @@ def _read_folder(folder: Path) -> Vocabulary:
 
 def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
+        refuse_lfs_pointer(path)
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise PacelineError(f"{path} is not UTF-8 text. Save it as that") from None
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
@@ -90,13 +100,18 @@ def _read_gguf(file: GgufFile) -> Vocabulary:
         raise PacelineError(
             f"{file.path}: tokenizer.ggml.model is {model!r}, and only gpt2 and llama are supported"
         )
+    if len(types) != len(tokens):
+        raise PacelineError(f"{file.path} lists {len(types)} token types for {len(tokens)} tokens")
     ids = {token: index for index, token in enumerate(tokens)}
+    # Padding at the end is left out: no text encodes to it, and it decodes to nothing.
+    while len(ids) > 1 and types[len(ids) - 1] == TokenType.UNUSED:
+        ids.popitem()
     tokenizer = _byte_level(file, ids) if model == "gpt2" else _sentencepiece(file, ids)
-    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED, TokenType.UNUSED)
+    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
         [
             AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
-            for token, kind in zip(tokens, types, strict=False)
+            for token, kind in zip(tokens, types, strict=True)
             if kind in whole
         ]
     )
@@ -107,7 +122,7 @@ def _read_gguf(file: GgufFile) -> Vocabulary:
     }
     usual = model == "llama" or file.get("tokenizer.ggml.pre", str, "") in ("llama-bpe", "tekken")
     if file.get("tokenizer.ggml.add_bos_token", bool, usual) and (bos := special.get("bos_token")):
-        begin = {"id": "bos", "ids": [ids[bos]], "tokens": [bos]}
+        begin = {"id": "bos", "ids": [tokens.index(bos)], "tokens": [bos]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[begin])
     return Vocabulary(tokenizer, special, file.get("tokenizer.chat_template", str, None))
 
@@ -142,7 +157,7 @@ def _sentencepiece(file: GgufFile, ids: dict[str, int]) -> tokenizers.Tokenizer:
         (token[:cut], token[cut:])
         for _, token in sorted(scores, key=lambda scored: -scored[0])
         for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+        if token in ids and token[:cut] in ids and token[cut:] in ids
     ]
     tokenizer = tokenizers.Tokenizer(BPE(ids, merges, byte_fallback=True))
     prefixed = file.get("tokenizer.ggml.add_space_prefix", bool, True)

@@ -26,7 +26,9 @@ def _input(
 ) -> tl.tensor:
     """A segment's row `index`. Negative ones are in its tail, if `before` has that many."""
     new = tl.load(projected + index * stride + channel, mask=real & (index >= 0), other=0.0)
-    old = tl.load(tail + index * CHANNELS + channel, mask=real & (index < 0) & (index >= -before), other=0.0)
+    old = tl.load(
+        tail + index * CHANNELS + channel, mask=real & (index < 0) & (index >= -before), other=0.0
+    )
     return new.to(tl.float32) + old
 
 

@@ -20,11 +20,11 @@ class Backbone(Description):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
+    max_position_embeddings: int = Field(ge=1, lt=2**30)
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
-    sliding_window: PositiveInt | None = None
+    sliding_window: int | None = Field(None, ge=1, lt=2**30)
 
     def attention(self, source: Path, **particular: Any) -> Attention:
         common = {

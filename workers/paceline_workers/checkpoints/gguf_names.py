@@ -85,7 +85,7 @@ def read_backbone(file: GgufFile, heads: int) -> dict[str, Any]:
 
 def _read_rope(file: GgufFile, head_dim: int) -> dict[str, Any]:
     """`yarn_attn_factor` is not read: llama.cpp ignores it, so files hold stale values."""
-    kind = file.get("rope.scaling.type", str, "none")
+    kind = file.get("rope.scaling.type", str, "linear" if YARN["factor"] in file else "none")
     rotated = file.get("rope.dimension_count", int, head_dim)
     rope: dict[str, Any] = {
         "rope_theta": file.require("rope.freq_base", float),

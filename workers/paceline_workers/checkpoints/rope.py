@@ -52,17 +52,20 @@ class Rope(Description):
 
 def read_rope(config: Mapping[str, Any], layer_type: str, source: Path) -> Rope:
     """From a config.json as transformers 4 or 5 writes it, with one table or one a layer type."""
-    table = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(table, dict):
-        raise PacelineError(f"{source}: the RoPE parameters are not an object (found {table!r})")
+    table, added = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    if not (isinstance(table, dict) and isinstance(added, dict)):
+        raise PacelineError(f"{source}: rope_parameters and rope_scaling must be objects")
     if by_type := {key: value for key, value in table.items() if isinstance(value, dict)}:
         if layer_type not in by_type and len(by_type) > 1:
             raise PacelineError(f"{source}: rope_parameters has no entry for {layer_type}")
         table = by_type.get(layer_type, next(iter(by_type.values())))
+    # People add `rope_scaling` by hand for a longer context, so it wins.
+    kind = (
+        added.get("rope_type") or added.get("type") or table.get("rope_type") or table.get("type")
+    )
     defaults = {
-        "rope_theta": config.get("rope_theta", 10_000.0),
-        "rope_type": table.get("type"),
+        "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
-    return parse(Rope, defaults | table, source)
+    return parse(Rope, defaults | table | added | {"rope_type": kind}, source)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from pydantic import PositiveInt
 from safetensors import SafetensorError, safe_open
 
@@ -23,6 +25,15 @@ UNINDEXED = "model*.safetensors"
 _INDEX = "model.safetensors.index.json"
 # Scales for rounding activations and the cache to FP8, which Paceline does not do.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+_TYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 class _Index(Description):
@@ -65,32 +76,42 @@ def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights
     weights = Weights(folder, stored)
     if quantization:
         weights.rename(lambda name: None if name.endswith(_ACTIVATION_SCALES) else name)
-    for name in [name for name, each in stored.items() if each.type.startswith("F8")]:
+    for name in [name for name, each in stored.items() if each.type in ("F8_E4M3", "F8_E5M2")]:
         _attach_scale(weights, name, quantization or Quantization())
     return weights
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
+    """The library checks the file, but tensors are read by their offsets.
+
+    It would either keep every page mapped, or parse the header again for each of 30,000 tensors.
+    """
     refuse_lfs_pointer(path)
     try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - no dict
-            return {
-                name: Stored(
-                    name, tuple(each.get_shape()), each.get_dtype(), partial(_read, path, name)
-                )
-                for name, each in slices.items()
-            }
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
     except (OSError, SafetensorError) as error:
         raise PacelineError(
             f"{path} is not a whole safetensors file ({error}). Download it again"
         ) from None
+    header.pop("__metadata__", None)
+    stored = {}
+    for name, entry in header.items():
+        (begin, end), kind, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+        stored[name] = Stored(
+            name, shape, kind, partial(_read, path, 8 + length + begin, end - begin, kind, shape)
+        )
+    return stored
 
 
-def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, framework="pt") as file:  # Anew, so that no page stays mapped.
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+def _read(path: Path, offset: int, size: int, kind: str, shape: tuple[int, ...]) -> Tensor:
+    import torch
+
+    if kind not in _TYPES:
+        raise PacelineError(f"{path} holds tensors of type {kind}, which is not supported")
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c", offset, size))
+    return data.view(getattr(torch, _TYPES[kind])).view(shape)
 
 
 def _attach_scale(weights: Weights, name: str, quantization: Quantization) -> None:

@@ -91,15 +91,22 @@ class Weights:
         self._check_shape(self.stored[name], shape)
         return self.stored.pop(name)
 
+    def restore_row(self, name: str) -> None:
+        """For a matrix of one row in GGUF: llama.cpp's quantiser writes it as a vector."""
+        if name in self and len((stored := self.stored[name]).shape) == 1:
+            self.stored[name] = stored.pick(None, (1, *stored.shape))
+
     def split(self, name: str, parts: Mapping[str, Shape]) -> None:
-        """If the file has the parts' rows merged in one matrix, or stack of them, undo that."""
+        """If the file has the parts' rows merged in one tensor, undo that."""
         if name not in self:
             return
-        ends = list(accumulate(shape[-2] for shape in parts.values()))
-        *stack, _, width = next(iter(parts.values()))
-        merged = self.take(name, (*stack, ends[-1], width))
+        first = next(iter(parts.values()))
+        axis = max(len(first) - 2, 0)
+        ends = list(accumulate(shape[axis] for shape in parts.values()))
+        merged = self.take(name, (*first[:axis], ends[-1], *first[axis + 1 :]))
         for (part, shape), end in zip(parts.items(), ends, strict=True):
-            self._add(part, merged.pick((..., slice(end - shape[-2], end), slice(None)), shape))
+            rows = (*[slice(None)] * axis, slice(end - shape[axis], end))
+            self._add(part, merged.pick(rows, shape))
 
     def stack(self, names: Sequence[str], into: str, shape: Shape) -> None:
         """If the file has a tensor's slices as tensors of their own, join them."""
@@ -169,4 +176,7 @@ def held(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
 def _read_stack(parts: Sequence[Stored]) -> Tensor:
     import torch
 
-    return torch.stack([part.values() for part in parts])
+    stacked = torch.empty(len(parts), *parts[0].shape, dtype=parts[0].values().dtype)
+    for place, part in zip(stacked, parts, strict=True):  # One mapping of the file at a time.
+        place.copy_(part.values())
+    return stacked

@@ -27,7 +27,7 @@ class SelfAttention:
         cache: KVCache,
         index: int,
     ) -> None:
-        module, window = f"{layer}.self_attn", min(described.sliding_window or NO_WINDOW, NO_WINDOW)
+        module, window = f"{layer}.self_attn", described.sliding_window or NO_WINDOW
         q_norm, k_norm = (
             build.norm(f"{module}.{name}_norm") if described.qk_norm else None for name in "qk"
         )

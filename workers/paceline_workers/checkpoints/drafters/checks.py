@@ -64,7 +64,7 @@ def read_token_ids(checkpoint: DrafterCheckpoint, vocab_size: int | None) -> Ten
     """With a reduced vocabulary, the target's id for each column of the logits."""
     if "d2t" not in checkpoint.weights:
         return None
-    ids = checkpoint.weights["d2t"]
+    ids = checkpoint.weights["d2t"].long()
     low, high, distinct = int(ids.min()), int(ids.max()), len(ids.unique())
     if low < 0 or high >= (vocab_size or high + 1) or distinct < len(ids):
         raise PacelineError(

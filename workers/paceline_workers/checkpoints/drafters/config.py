@@ -1,6 +1,6 @@
 """The one description that every drafter format resolves to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -78,8 +78,17 @@ class DrafterCheckpoint:
     weights: Weights
     """`d2t`, if it is there, holds the target's id of each token in a reduced vocabulary."""
     format: str = "Paceline"
-    doubts: list[str] = field(default_factory=list)
-    """What this format is known to lose without showing it."""
+    window_stated: bool = True
+    """False if the file comes from Lucebox's converter, which drops any window."""
+
+    @property
+    def doubts(self) -> list[str]:
+        window = self.config.stack.attentions[0].sliding_window or "none"
+        doubt = (
+            f"Lucebox's converter writes no window, so this drafter runs with {window}. "
+            "If it was trained with another, give that with --drafter-window"
+        )
+        return [] if self.window_stated else [doubt]
 
     @property
     def num_taps(self) -> int:

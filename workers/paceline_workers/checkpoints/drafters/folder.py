@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from paceline_workers.checkpoints.backbone import MAX_LAYERS
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.drafters.checks import check_flag
 from paceline_workers.checkpoints.drafters.config import (
@@ -47,9 +48,7 @@ _STATED = {
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
 }
 # Any of these that is set, and not to false, marks a variant whose arithmetic is not implemented.
-_VARIANTS = re.compile(
-    r"layer_fusion.*|attention_value_scale|use_bias_(norm|gate)|.*attention_sink.*|.*log_snr.*"
-)
+_VARIANTS = re.compile(r"layer_fusion.*|use_bias_(norm|gate)|.*attention_sink.*|.*log_snr.*")
 
 
 class _Proposal(Description):
@@ -63,7 +62,7 @@ class _Speculators(Description):
 class _Keys(Description):
     """Those whose meaning needs translating."""
 
-    num_hidden_layers: PositiveInt
+    num_hidden_layers: int = Field(ge=1, le=MAX_LAYERS)
     block_size: int | None = None
     target_layer_ids: tuple[int, ...] | None = Field(None, min_length=1)
     aux_hidden_state_layer_ids: tuple[int, ...] | None = Field(None, min_length=1)
@@ -80,7 +79,10 @@ class _Keys(Description):
     is_causal: bool | None = None
     causal: bool | None = None
     sliding_window_non_causal: bool = True
-    markov_rank: NonNegativeInt = 0
+    markov_rank: NonNegativeInt | None = None
+    use_sliding_window: bool = False
+    max_window_layers: NonNegativeInt = 28
+    attention_value_scale: Literal[1] = 1
     enable_confidence_head: bool | None = None
     projector_type: Literal["domino", "causal_v5", "dspark"] | None = None
     rope_is_neox_style: Literal[True] = True
@@ -106,9 +108,8 @@ def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
     weights = open_safetensors(folder, read_quantization(top, source))
     weights.spell = lambda name: inverse(_NAMES).get(name, name)
     weights.rename(_our_name)
-    is_dflash2 = (
-        "dflash2" in f"{top.get('architectures')}{top.get('speculators_model_type')}".lower()
-    )
+    named = f"{top.get('architectures')} {top.get('speculators_model_type')}"
+    is_dflash2 = "dflash2" in named.lower() or bool(config.get("selector_rank"))
     stated = {key: config[key] for key in _STATED if key in config} | {
         "block_size": keys.block_size or (16 if kind in ("z-lab", "Domino", "Laguna") else None),
         "taps": _taps(kind, keys, source),
@@ -192,6 +193,8 @@ def _masks(kind: FolderFormat, keys: _Keys) -> tuple[list[bool] | None, Callable
     marked = (
         [name == "sliding_attention" for name in keys.layer_types] if keys.layer_types else None
     )
+    if marked is None and keys.use_sliding_window:
+        marked = [index >= keys.max_window_layers for index in range(keys.num_hidden_layers)]
     if kind == "speculators":
         return marked, lambda slides: slides and not keys.sliding_window_non_causal
     stated = keys.causal if keys.is_causal is None else keys.is_causal
@@ -212,8 +215,15 @@ def _head(
         return parse(Selector, config, source)
     if kind == "Domino":
         return parse(Domino, config, source)
+    if keys.markov_rank is None:  # DeepSpec's DFlash, which says DSpark too, states a rank of 0.
+        declared = (
+            kind in ("DeepSpec", "SpecForge") or config.get("speculators_model_type") == "dspark"
+        )
+        check_flag(weights, "the format's DSpark head", declared, MARKOV_IN)
     stated = {key: config[key] for key in Markov.model_fields if config.get(key) is not None}
-    return head_in(weights, weights.size("norm.weight", 0), **stated) if keys.markov_rank else None
+    return (
+        head_in(weights, weights.size("norm.weight", 0), **stated) if MARKOV_IN in weights else None
+    )
 
 
 def _convert_tensors(
@@ -231,7 +241,9 @@ def _convert_tensors(
     drafted = keys.draft_vocab_size or config.vocab_size
     if kind == "speculators" and drafted and ("d2t" in weights or drafted != config.vocab_size):
         offsets = weights.take("d2t", (drafted,))
-        weights.stored["d2t"] = replace(offsets, read=lambda: _add_positions(offsets.values()))
+        weights.stored["d2t"] = replace(
+            offsets, read=lambda: _add_positions(offsets.values().long())
+        )
     elif "d2t" in weights or drafted != config.vocab_size:
         raise PacelineError(
             f"{source} has a reduced vocabulary (d2t, or a draft_vocab_size below vocab_size), "

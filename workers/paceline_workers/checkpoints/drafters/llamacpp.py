@@ -66,6 +66,7 @@ def read(file: GgufFile, overrides: Overrides) -> DrafterCheckpoint:
             f"{VERSION}: upgrade it"
         )
     weights = gguf_names.read_weights(file, TENSORS)
+    weights.restore_row(f"{CONFIDENCE}.weight")
     backbone = gguf_names.read_backbone(file, file.require("attention.head_count", int))
     backbone["attention_bias"] = "layers.0.self_attn.q_proj.bias" in weights
     _refuse_variants(file, backbone["head_dim"])
@@ -85,6 +86,9 @@ def read(file: GgufFile, overrides: Overrides) -> DrafterCheckpoint:
         "context_norm": gated or tap_norms or file.get("paceline.context_norm", bool, False),
     }
     slides = [bool(backbone["sliding_window"])] * min(backbone["num_hidden_layers"], MAX_LAYERS)
+    window_stated = file.get("paceline.window_stated", bool, True)
+    if overrides.window and not (window_stated or any(slides)):
+        slides = lucebox.guess_pattern(overrides.window, len(slides))
     causal = file.get("attention.causal", bool, laguna or None)
     rule = cast(
         WindowRule, file.get("paceline.window_rule", str, "behind")
@@ -102,8 +106,8 @@ def read(file: GgufFile, overrides: Overrides) -> DrafterCheckpoint:
             f"{file.path}: paceline.lineage is {claimed}, but the tensors are those of "
             f"{config.lineage}. Convert the drafter again"
         )
-    ours = "paceline.format_version" in file
-    return DrafterCheckpoint(config, weights, f"Paceline GGUF {version}" if ours else "llama.cpp")
+    kind = f"Paceline GGUF {version}" if "paceline.format_version" in file else "llama.cpp"
+    return DrafterCheckpoint(config, weights, kind, window_stated or bool(overrides.window))
 
 
 def _refuse_variants(file: GgufFile, head_dim: int) -> None:

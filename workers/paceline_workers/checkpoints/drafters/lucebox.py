@@ -1,7 +1,5 @@
 """Drafters in Lucebox's GGUF layout."""
 
-from dataclasses import replace
-
 from paceline_workers.checkpoints import gguf_names
 from paceline_workers.checkpoints.backbone import MAX_LAYERS
 from paceline_workers.checkpoints.drafters.checks import check_flag
@@ -20,6 +18,7 @@ from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
 ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
+_LAGUNA_WINDOW = 2048  # What Lucebox itself assumes.
 
 DOMINO_TENSORS = {
     "dflash.domino.start": DOMINO_START,
@@ -64,6 +63,7 @@ _SIZES = {
 
 def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> DrafterCheckpoint:
     weights = gguf_names.read_weights(file, _TENSORS)
+    weights.restore_row(f"{CONFIDENCE}.weight")
     _check_keys(file, weights)
     backbone = gguf_names.read_backbone(file, file.require("attention.head_count", int))
     width, layers = max(backbone["hidden_size"], 1), min(backbone["num_hidden_layers"], MAX_LAYERS)
@@ -82,21 +82,26 @@ def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> D
         "tap_norms": "aux_hidden_norms.weight" in weights,
         "context_norm": laguna or file.get("dflash.context_kv_layer_norm", bool, False),
     }
-    # A window without a pattern is for every layer but the last, as Lucebox has it for Laguna.
+    for_laguna = laguna or (target is not None and target.architecture == "laguna")
+    assumed = for_laguna and not (overrides.window or backbone["sliding_window"])
+    if assumed:
+        backbone["sliding_window"] = _LAGUNA_WINDOW
     window = overrides.window or backbone["sliding_window"]
-    pattern = [bool(window) and index < max(layers - 1, 1) for index in range(layers)]
     config = resolve(
         *(file.path, backbone, stated, overrides),
-        sliding=file.get("attention.sliding_window_pattern", list[bool], pattern),
+        sliding=file.get(
+            "attention.sliding_window_pattern", list[bool], guess_pattern(window, layers)
+        ),
         causal=lambda slides: slides,
         window_rule="anchor",
         gate_rows=weights.size(GATE, 0) if GATE in weights else 0,
     )
-    checkpoint = DrafterCheckpoint(config, weights, "Lucebox")
-    if window:
-        return checkpoint
-    doubt = "Lucebox's converter writes no window. If this drafter has one, give --drafter-window"
-    return replace(checkpoint, doubts=[doubt])
+    return DrafterCheckpoint(config, weights, "Lucebox", window_stated=bool(window and not assumed))
+
+
+def guess_pattern(window: int | None, layers: int) -> list[bool]:
+    """A window without a pattern is for every layer but the last, as Lucebox has it for Laguna."""
+    return [bool(window) and index < max(layers - 1, 1) for index in range(layers)]
 
 
 def _default_ids(count: int, target: TargetConfig | None) -> list[int]:

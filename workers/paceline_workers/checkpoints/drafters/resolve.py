@@ -48,9 +48,8 @@ def resolve(
         raise PacelineError(
             f"{source} has sliding layers but lacks sliding_window. Give it with --drafter-window"
         )
-    rope = read_rope(backbone, "sliding_attention", source)
-    if overrides.rope_theta:
-        rope = rope.model_copy(update={"rope_theta": overrides.rope_theta})
+    base = {"rope_theta": overrides.rope_theta} if overrides.rope_theta else {}
+    rope = read_rope({**backbone, **base}, "sliding_attention", source).model_copy(update=base)
     everywhere = overrides.window and not any(sliding)
     layers = [
         Layer(

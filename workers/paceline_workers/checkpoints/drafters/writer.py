@@ -34,7 +34,9 @@ def write_gguf(
 
     def write(partial: Path) -> None:
         writer = gguf.GGUFWriter(partial, llamacpp.ARCHITECTURE)
-        for key, value in ({"general.name": name} | _keys(config)).items():
+        for key, value in (
+            {"general.name": name} | _keys(config, checkpoint.window_stated)
+        ).items():
             kind = gguf.GGUFValueType.get_type(value)
             general = key.startswith(("general.", "tokenizer.", "paceline."))
             writer.add_key_value(
@@ -68,12 +70,13 @@ def _encode(stored: Stored, wanted: Type) -> tuple[np.ndarray[Any, Any], Type]:
     return gguf.quantize(stored.values().cpu().float().numpy(), wanted), wanted
 
 
-def _keys(config: DrafterConfig) -> dict[str, Any]:
+def _keys(config: DrafterConfig, window_stated: bool) -> dict[str, Any]:
     stack, head, first = config.stack, config.head, config.stack.attentions[0]
     mlp, causal = stack.layers[0].mlp, {layer.causal for layer in stack.attentions}
     assert isinstance(mlp, Mlp)
     windows = [layer.sliding_window or 0 for layer in stack.attentions]
     confident = isinstance(head, Markov) and head.enable_confidence_head
+    uniform = len(causal) == 1 and window_stated
     laguna = bool(first.gate) and config.tap_norms
     keys = {
         "paceline.format_version": llamacpp.VERSION,
@@ -94,8 +97,10 @@ def _keys(config: DrafterConfig) -> dict[str, Any]:
         # To the forks that read this key, false would also deny a Markov head that stands alone.
         "confidence_head": confident if confident or not isinstance(head, Markov) else None,
         # Layers that differ are causal exactly when they slide, which is what no key means.
-        "attention.causal": first.causal if len(causal) == 1 else None,
-        "decoder_arch": "laguna" if laguna and len(causal) == 1 else None,
+        "attention.causal": first.causal if uniform else None,
+        "decoder_arch": "laguna" if laguna and uniform else None,
+        "paceline.window_rule": first.window_rule,
+        "paceline.window_stated": None if window_stated else False,
         "paceline.context_norm": config.context_norm or None,
     }
     defaults = {name: field.default for name, field in DrafterConfig.model_fields.items()}
@@ -107,7 +112,6 @@ def _keys(config: DrafterConfig) -> dict[str, Any]:
     if any(windows):
         keys["attention.sliding_window"] = max(windows)
         keys["attention.sliding_window_pattern"] = [bool(window) for window in windows]
-        keys["paceline.window_rule"] = first.window_rule
     if first.rope.rope_type in ("yarn", "linear"):
         keys |= {theirs: getattr(first.rope, ours) for ours, theirs in gguf_names.YARN.items()}
         keys["rope.scaling.type"] = first.rope.rope_type

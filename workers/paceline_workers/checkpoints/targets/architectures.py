@@ -87,7 +87,7 @@ class _Keys(Backbone):
 
 def read_stack(architecture: str, config: Mapping[str, Any], source: Path) -> Stack:
     family = FAMILIES[architecture]
-    config = {**family.defaults, **config}
+    config = {"rope_theta": 10_000.0, **family.defaults, **config}
     if architecture == "qwen3_moe":  # Its configs carry this key, and its model never reads it.
         config["max_window_layers"] = 0
     keys = parse(_Keys, config, source)

@@ -1,6 +1,7 @@
 """Targets in Hugging Face folders."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,8 @@ def read(folder: Path) -> TargetCheckpoint:
     weights = open_safetensors(folder, read_quantization(read_json(source), source))
     weights.spell = lambda name: name if name == HEAD else f"model.{name}"
     weights.rename(_our_name)
-    if config.head != HEAD:  # Some tied checkpoints store the head a second time.
-        weights.stored.pop(HEAD, None)
+    if HEAD in weights:  # As for transformers, it wins over a config that calls it tied.
+        config = replace(config, head=HEAD)
     split_merged(weights, config.stack)
     _convert_layers(weights, config.stack)
     if config.architecture.startswith("qwen3_5"):  # Its norms multiply by one plus their weight.

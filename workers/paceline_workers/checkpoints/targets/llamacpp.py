@@ -163,9 +163,8 @@ def _name_layers(weights: Weights, stack: Stack, blocks: int) -> None:
     weights.rename(rule)
     spell, back = weights.spell, gguf_names.inverse(_RECURRENT)
     weights.spell = lambda name: spell(gguf_names.translate(name, back))
-    for name, stored in weights.stored.items():
-        if name.endswith("shared_expert_gate.weight") and len(stored.shape) == 1:
-            weights.stored[name] = stored.pick(None, (1, *stored.shape))
+    for index in range(len(stack.layers)):
+        weights.restore_row(f"layers.{index}.mlp.shared_expert_gate.weight")
 
 
 def _separate_rotary_halves(weights: Weights, stack: Stack) -> None:

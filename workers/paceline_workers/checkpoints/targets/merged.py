@@ -1,5 +1,7 @@
 """Matrices that checkpoints store merged, and that the layers take apart."""
 
+from itertools import product
+
 import numpy as np
 
 from paceline_workers.checkpoints.stack import Attention, Stack
@@ -21,10 +23,10 @@ def split_merged(weights: Weights, stack: Stack) -> None:
         query = "self_attn.q_proj.weight"
         if packed:
             shapes[query] = (2 * shapes[query][0], stack.hidden_size)
-        for merged, parts in _MERGES.items():
-            if f"{parts[0]}.weight" in shapes:
-                by_name = {f"{at}{part}.weight": shapes[f"{part}.weight"] for part in parts}
-                weights.split(f"{at}{merged}.weight", by_name)
+        for (merged, parts), kind in product(_MERGES.items(), ("weight", "bias")):
+            if f"{parts[0]}.{kind}" in shapes:
+                by_name = {f"{at}{part}.{kind}": shapes[f"{part}.{kind}"] for part in parts}
+                weights.split(f"{at}{merged}.{kind}", by_name)
         if packed and isinstance(layer.mixer, Attention):
             both = weights.take(at + query, shapes[query])
             rows = np.arange(both.shape[0]).reshape(-1, 2, layer.mixer.head_dim)

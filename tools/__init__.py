@@ -1,0 +1,1 @@
+"""Tools for working on Paceline, which are not installed with it."""

@@ -1,0 +1,1 @@
+"""`make gpu-check`: all that needs a GPU, in one command that needs no Ray, network or weights."""
