@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -101,9 +102,20 @@ def drafter_engine(ref=DSPARK, lookup=False, **options):
     return DrafterEngine(block_drafter(ref, **options), lookup)
 
 
-def target_engine(taps=(1, 3, 4), pages=256, max_num_seqs=16, chunk_rows=64, on=None, target=None):
-    model = TargetModel(target or tiny_target(), on or backend(), 512, pages, taps, max_num_seqs)
-    return TargetEngine(Verifier(model), chunk_rows)
+def target_engine(
+    taps=(1, 3, 4),
+    pages=256,
+    max_num_seqs=16,
+    chunk_rows=64,
+    on=None,
+    target=None,
+    max_cached=0,
+    snapshots=0,
+):
+    model = TargetModel(
+        target or tiny_target(), on or backend(), 512, pages, taps, max_num_seqs + snapshots
+    )
+    return TargetEngine(Verifier(model), chunk_rows, max_cached, snapshots)
 
 
 def finish(engine):
@@ -160,3 +172,7 @@ class ReplayLink:
 
     def close(self):
         self.alive = False
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed; `make tools` says how")

@@ -13,10 +13,12 @@ from paceline.deployments.placement import gpu_shares
 from paceline.deployments.router import Router
 from paceline.deployments.target import Target
 from paceline.models import Models, local_gpus, resolve_models
+from paceline.serve_config import pool_sizes
 
 # Admission is the target's own, so that a full queue is a quick 429. Serve must never queue first.
 _UNLIMITED = 100_000
 DRAIN_SECONDS = 120
+_PREFERRING_ROUTER = "paceline.deployments.preference:PreferringRouter"
 
 
 def build(settings: Settings) -> serve.Application:
@@ -27,31 +29,43 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     # `serve run` builds the application before it starts Ray.
     gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
     target_gpus, drafter_gpus = gpu_shares(settings, models, int(gpus))
-    router = _deployment(Router).bind()
+    sizes = pool_sizes(settings)
+    router = _deployment(Router, {}, settings.ingress_nodes).bind()
     drafter = None
     if settings.drafter_replicas:
-        pool = _deployment(Drafter, settings.drafter_replicas, drafter_gpus)
+        pool = _deployment(Drafter, sizes["Drafter"], settings.drafter_nodes, drafter_gpus)
         drafter = pool.bind(settings, models, drafter_gpus, router)
-    pool = _deployment(Target, settings.targets, target_gpus, settings.tensor_parallel_size)
+    routed = {"request_router_config": {"request_router_class": _PREFERRING_ROUTER}}
+    ranks = settings.tensor_parallel_size
+    pool = _deployment(Target, sizes["Target"] | routed, settings.target_nodes, target_gpus, ranks)
     target = pool.bind(settings, models, target_gpus, router, drafter)
-    ingress = _deployment(
-        Ingress, runtime_env={"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
-    )
+    secret = {"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
+    ingress = _deployment(Ingress, sizes["Ingress"], settings.ingress_nodes, runtime_env=secret)
     application: serve.Application = ingress.bind(settings, models, router, target)
     return application
 
 
 def _deployment(
-    kind: type[Any], replicas: int = 1, gpus: float = 0, ranks: int = 1, **actor: object
+    kind: type[Any],
+    size: dict[str, Any],
+    label: str | None,
+    gpus: float = 0,
+    ranks: int = 1,
+    **actor: object,
 ) -> Any:
-    bundle = {"CPU": 0.01} | ({"GPU": gpus} if gpus else {})
-    group: dict[str, Any] = {
-        "placement_group_bundles": [bundle] * ranks,
-        "placement_group_strategy": "STRICT_PACK",
-    }
+    group: dict[str, Any] = {}
+    if ranks > 1:
+        group["placement_group_bundles"] = [{"CPU": 0.01} | ({"GPU": gpus} if gpus else {})] * ranks
+        group["placement_group_strategy"] = "STRICT_PACK"
+    if label:
+        key, value = label.split("=")
+        if group:
+            group["placement_group_bundle_label_selector"] = [{key: value}] * ranks
+        else:
+            actor["label_selector"] = {key: value}
     return serve.deployment(
-        **(group if ranks > 1 else {}),
-        num_replicas=replicas,
+        **group,
+        **size,
         # Engines take turns on the same cores, so none reserves a whole one.
         ray_actor_options={"num_cpus": 0.01, "num_gpus": gpus, **actor},
         max_ongoing_requests=_UNLIMITED,

@@ -8,7 +8,7 @@ from paceline.commands.bench import bench
 from paceline.commands.convert import convert
 from paceline.commands.generate import generate
 from paceline.commands.inspect import inspect
-from paceline.commands.serve import serve
+from paceline.commands.serve import config, serve
 from paceline.commands.train import train
 from paceline.logs import configure_logging
 from paceline_workers.errors import PacelineError
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, bench, train, convert, inspect):
+for command in (serve, config, generate, bench, train, convert, inspect):
     app.command()(command)
 
 

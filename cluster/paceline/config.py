@@ -1,7 +1,8 @@
 """The one configuration. Command-line options and a Serve config's `args` both become this."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -23,6 +24,8 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
 AttentionBackend = Literal["auto", "triton", "flash"]
 Placement = Literal["split", "colocated"]
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")]
+Label = Annotated[str, Field(pattern=r"^[\w./-]+=[\w.-]+$")]
 
 
 class Settings(BaseModel):
@@ -72,6 +75,9 @@ class Settings(BaseModel):
     kv_cache_memory_bytes: int | None = Field(
         None, ge=1, description="The size of a target's cache. Default: from the memory available."
     )
+    enable_prefix_caching: bool = Field(
+        True, description="Reuse the work on prompts' shared starts."
+    )
     gpu_memory_utilization: float | None = Field(
         None,
         gt=0,
@@ -100,6 +106,22 @@ class Settings(BaseModel):
     drafters: int | None = Field(
         None, ge=1, description="Drafter replicas, in split placement. Default: 1."
     )
+    max_targets: int | None = Field(None, ge=1, description="Lets targets scale up to this many.")
+    max_drafters: int | None = Field(None, ge=1, description="Lets drafters scale up to this many.")
+    max_ingresses: int = Field(1, ge=1, description="Lets the ingress scale up to this many.")
+    streams_per_ingress: int = Field(256, ge=1, description="Streams that count as a full ingress.")
+    drafter_utilization: float = Field(
+        0.8,
+        gt=0,
+        le=1,
+        description="The share of time spent drafting that counts as a full drafter.",
+    )
+    upscale_delay_s: float = Field(
+        5, ge=0, le=1e6, description="How long a pool is short before it grows."
+    )
+    downscale_delay_s: float = Field(
+        300, ge=0, le=1e6, description="How long a pool is idle before it shrinks."
+    )
     target_gpus: float | None = Field(
         None,
         ge=0,
@@ -112,13 +134,36 @@ class Settings(BaseModel):
         le=1,
         description="The share of a GPU for each drafter. Default: from the GPUs present.",
     )
+    target_nodes: Label | None = Field(
+        None, description="Keeps targets to Ray nodes with this label, as in pool=targets."
+    )
+    drafter_nodes: Label | None = Field(None, description="The same for drafters.")
+    ingress_nodes: Label | None = Field(None, description="The same for the ingress and router.")
+    allowed_origins: list[Origin] | None = Field(
+        None, description="Origins whose web pages may call the API, or *. Default: none."
+    )
+    enable_log_requests: bool = Field(False, description="Put each prompt's text in the log.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            if "api_key" in values:
+                raise ValueError(f"Serve logs its arguments, so set {API_KEY_VARIABLE} instead")
+            for name in values:
+                if name not in cls.model_fields:
+                    raise ValueError(unknown(name, cls.model_fields, "a setting"))
+        return values
 
     @model_validator(mode="after")
     def _check_pool(self) -> Self:
-        for name in ("drafters", "drafter_gpus"):
+        for name in ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes"):
             if getattr(self, name) is not None and not self.drafter_replicas:
                 cause = "drafter is none" if self.drafter == "none" else "placement is colocated"
                 raise ValueError(f"{name} is set, but there are no drafter replicas when {cause}")
+        for name, least in (("targets", self.targets), ("drafters", self.drafter_replicas)):
+            if (most := getattr(self, f"max_{name}") or least) < least:
+                raise ValueError(f"max_{name} is {most}, which is below the {least} {name}")
         return self
 
     @property
@@ -135,3 +180,8 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         return Settings.model_validate(values)
     except ValidationError as error:
         raise PacelineError(describe(error)) from None
+
+
+def unknown(name: object, valid: Iterable[str], kind: str) -> str:
+    (nearest,) = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
+    return f"{name!r} is not {kind}; the nearest is {nearest!r}"

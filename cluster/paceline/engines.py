@@ -63,7 +63,11 @@ def load_target(
         "The target runs %s, and caches %d tokens for up to %d requests",
         *(precision(backend, checkpoint.weights), capacity.pages * PAGE_SIZE, capacity.seats),
     )
-    return TargetEngine(verifier, sizing.chunk_rows(settings, backend))
+    page_bytes = verifier.model.memory.page_bytes(backend.dtype.itemsize)
+    max_cached = sizing.max_cached(settings, backend, page_bytes, models.max_model_len)
+    return TargetEngine(
+        verifier, sizing.chunk_rows(settings, backend), max_cached, capacity.snapshots
+    )
 
 
 def follow_target(rank: int, folder: Path, card: int = 0) -> None:
@@ -104,17 +108,23 @@ def load_drafter(
     if colocated and sizing.on_gpu(backend):
         spare = int(spare * _COLOCATED_CACHE_SHARE)
     one_request = pages_for(models.max_model_len + checkpoint.config.block_size)
-    pages = min(spare // page_bytes, settings.targets * settings.max_num_seqs * one_request)
+    pages = min(
+        spare // page_bytes,
+        (settings.max_targets or settings.targets) * settings.max_num_seqs * one_request,
+    )
     model = DFlashModel(checkpoint, target, backend, models.max_model_len, max(pages, 1))
     blocks = (
         DeviceDrafter(model, not settings.enforce_eager)
         if backend.asynchronous
         else BlockDrafter(model)
     )
+    # On a CPU it keeps an eighth of what a target does.
+    limit = sizing.max_cached(settings, backend, 8 * page_bytes, models.max_model_len)
+    blocks.pool.max_cached = pages if limit is None else limit
     blocks.warm_up()
     logger.info("The drafter runs %s", precision(backend, weights))
-    if (limit := stack.max_position_embeddings) < models.max_model_len:
-        logger.warning("The drafter has only %d positions, and will not draft beyond them", limit)
+    if (known := stack.max_position_embeddings) < models.max_model_len:
+        logger.warning("The drafter has only %d positions, and will not draft beyond them", known)
     return DrafterEngine(blocks, models.lookup)
 
 
@@ -160,7 +170,7 @@ def _capacity(
     spare = sizing.spare_bytes(settings, backend, gpu_share, models.name, needs)
     if not sizing.on_gpu(backend):
         spare = max(0, spare - sizing.least_cache_bytes(plan, backend))
-    return sizing.share_out(settings, plan, backend, spare)
+    return sizing.share_out(settings, plan, backend, spare, len(models.taps))
 
 
 def _verifier(
@@ -171,7 +181,7 @@ def _verifier(
     capacity: Capacity,
     group: Collective | None,
 ) -> Verifier:
-    pages, seats = capacity
+    pages, seats = capacity.pages, capacity.seats + capacity.snapshots
     taps = () if group and group.rank else models.taps
     model = TargetModel(checkpoint, backend, models.max_model_len, pages, taps, seats, group)
     return (

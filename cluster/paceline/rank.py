@@ -1,5 +1,6 @@
 """A further rank of a target that runs without Ray: `python -m paceline.rank RANK FOLDER`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -8,3 +9,4 @@ from paceline.engines import follow_target
 if __name__ == "__main__":
     rank = int(sys.argv[1])
     follow_target(rank, Path(sys.argv[2]), card=rank)
+    os._exit(0)  # NCCL's own shutdown waits for ranks that may be gone.

@@ -3,17 +3,23 @@
 import asyncio
 import contextlib
 import logging
+import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 
+from prometheus_client.metrics_core import Metric
+
 from paceline.config import Settings
 from paceline.errors import Overloaded, Unavailable
+from paceline.metrics import TargetMetrics
 from paceline.router.acceptance import Acceptance
 from paceline.router.policy import Costs, Demand, Wish
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
+from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Plan, Request, Round
-from paceline_workers.target.costs import measure_step_costs
+from paceline_workers.target.costs import StepCosts, lower_hull, measure_step_costs
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.thread import EngineThread
 
@@ -21,12 +27,15 @@ logger = logging.getLogger(__name__)
 
 _MIN_REPORT_GAP_SECONDS = 0.1
 _ROUTER_MISSES_TO_WARN = 5
+_MAX_LANDMARKS = 1024
+HUNG_STEP_SECONDS = 60.0
 _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
 
 @dataclass
 class _Stream:
     wish: Wish
+    length: int
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
     commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
 
@@ -44,6 +53,7 @@ class TargetService:
         self.link: Link | None = None
         """The drafter that new requests start with."""
         self.failure: Exception | None = None
+        self._metrics = TargetMetrics()
         self._engine, self._settings = engine, settings
         self._streams: dict[str, _Stream] = {}
         self._acceptance = Acceptance(fade=0.995)
@@ -52,10 +62,11 @@ class TargetService:
         self._changed = asyncio.Event()
         self._planning = None
         if ask_router:
-            steps = measure_step_costs(engine.verifier)
+            engine.costs = costs = measure_step_costs(engine.verifier)
+            steps = costs.steps
             curve = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in steps.items())
             logger.info("Milliseconds for a step, by rows: %s", curve)
-            self._planning = asyncio.create_task(self._follow(ask_router, steps))
+            self._planning = asyncio.create_task(self._follow(ask_router, costs))
         on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._thread = EngineThread(
             engine,
@@ -68,14 +79,58 @@ class TargetService:
     def requests(self) -> int:
         return len(self._streams)
 
+    @property
+    def has_queue(self) -> bool:
+        return self.requests > self._engine.scheduler.seats
+
+    @property
+    def pressure(self) -> float:
+        """1 when its seats, or its cache, are full. A queue takes it higher."""
+        return max(self.requests / self._engine.scheduler.seats, self._cache_usage)
+
+    @property
+    def details(self) -> dict[str, object]:
+        plans = (each.plan for each in list(self._engine.scheduler.running))
+        return {
+            "rounds_by_mode": dict(self._metrics.rounds),
+            "plans": Counter(f"{p.mode}:{p.budget}" if p.budget else "off" for p in plans),
+            "generated_tokens": self._metrics.generated,
+            "cache_usage": self._cache_usage,
+        }
+
+    @property
+    def _cache_usage(self) -> float:
+        return self._engine.scheduler.pool.used / self._engine.scheduler.pool.total
+
+    def collect(self) -> list[Metric]:
+        scheduler, tally = self._engine.scheduler, self._engine.drafting.tally
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        return self._metrics.collect(
+            running, waiting, self._cache_usage, scheduler.preemptions, tally
+        )
+
+    def is_queued(self, request_id: str) -> bool:
+        return any(each.id == request_id for each in list(self._engine.scheduler.waiting))
+
+    def check(self) -> None:
+        """Raises if the engine has failed, or if one step has taken far too long."""
+        since, costs = self._thread.stepping_since, self._engine.costs
+        limit = max(HUNG_STEP_SECONDS, 50 * max(costs.steps.values()) if costs else 0)
+        if since and time.monotonic() - since > limit and not self.failure:
+            self._fail(RuntimeError(f"a step has taken over {limit:.0f} s"))
+        if self.failure:
+            raise self.failure
+
     async def generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
         """The request's commits as they are made. Closing the stream frees all its state."""
         if self.failure:
             raise Unavailable(f"the target has failed: {self.failure}")
         limit = self._settings.max_num_seqs + self._settings.max_queued_requests
-        if self.requests >= limit:
+        if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
-        stream = self._streams[request.id] = _Stream(wish)
+        stream = self._streams[request.id] = _Stream(
+            wish, len(request.prompt) + len(request.output)
+        )
         plan, link = wish.constrain(self._newcomer), self.link
         self._thread.call(lambda engine: engine.add(request, plan, link))
         self.report_soon()
@@ -109,6 +164,8 @@ class TargetService:
         for commit in commits:
             if stream := self._streams.get(commit.request_id):
                 by_request.setdefault(commit.request_id, []).append(commit)
+                self._metrics.observe(commit, stream.length)
+                stream.length += len(commit.tokens)
                 if commit.round:
                     stream.acceptance.observe(commit.round)
                     self._acceptance.observe(commit.round)
@@ -140,20 +197,26 @@ class TargetService:
             stream.commits.put_nowait(error)
 
     async def _follow(
-        self, ask_router: Callable[[Load], Awaitable[Plans]], steps: dict[int, float]
+        self, ask_router: Callable[[Load], Awaitable[Plans]], measured: StepCosts
     ) -> None:
         misses = 0
         while True:
             self._changed.clear()
             overall = self._acceptance.estimate()
             demands = {
-                request_id: Demand(stream.wish, stream.acceptance.estimate(overall))
+                request_id: Demand(stream.wish, stream.acceptance.estimate(overall), stream.length)
                 for request_id, stream in self._streams.items()
             }
-            costs = Costs(steps, self._engine.draft_seconds)
+            engine, remote = self._engine, not isinstance(self.link, LocalLink)
+            costs = Costs(
+                lower_hull(measured.steps), engine.draft_seconds, measured.per_key, remote
+            )
+            landmarks = list(engine.scheduler.pool.landmarks)[-_MAX_LANDMARKS:]
             try:
                 self._adopt(
-                    await ask_router(Load(costs, demands, self._settings.max_num_seqs, overall))
+                    await ask_router(
+                        Load(costs, demands, engine.scheduler.seats, overall, landmarks)
+                    )
                 )
                 misses = 0
             except Exception as error:
@@ -166,6 +229,6 @@ class TargetService:
                     await self._changed.wait()
 
     def _adopt(self, plans: Plans) -> None:
-        self._newcomer = plans.newcomer
+        self._newcomer, self._engine.drafting.overlap = plans.newcomer, plans.overlap
         if plans.by_request:
             self._thread.call(lambda engine: engine.replan(plans.by_request))

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from paceline.config import Settings
-from paceline_kernels.layout import pages_for
+from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_kernels.quantized import KERNEL_TYPES
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
@@ -22,11 +22,17 @@ from paceline_workers.target.sampling import SORTED_AT_ONCE
 _GPU_UTILIZATION = 0.9
 # A CPU cache is only committed as it is used. This is the most of the machine that it may become.
 _CPU_FILL = 0.125
+# Of that, what cached prefixes may keep committed, unless the size of the cache is given.
+_CPU_CACHED_BYTES = 512 * 2**20
+_MAX_SNAPSHOTS = 16
+_FEATURES_FILL = 0.25  # Of the host's memory.
 
 
 class Capacity(NamedTuple):
     pages: int
     seats: int
+    snapshots: int
+    """Further seats, for the prefix cache."""
 
 
 def on_gpu(backend: Backend) -> bool:
@@ -86,7 +92,18 @@ def least_cache_bytes(plan: MemoryPlan, backend: Backend) -> int:
     return pages_for(plan.positions + MAX_BUDGET) * plan.page_bytes(size) + plan.seat_bytes(size)
 
 
-def share_out(settings: Settings, plan: MemoryPlan, backend: Backend, spare: int) -> Capacity:
+def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions: int) -> int | None:
+    """The unused pages that a prefix cache keeps. None is all of them."""
+    if not settings.enable_prefix_caching:
+        return 0
+    if on_gpu(backend) or settings.kv_cache_memory_bytes:
+        return None
+    return max(_CPU_CACHED_BYTES // max(page_bytes, 2**14), pages_for(positions))
+
+
+def share_out(
+    settings: Settings, plan: MemoryPlan, backend: Backend, spare: int, taps: int
+) -> Capacity:
     """`spare` is beyond the least cache. Seats get at most half of it."""
     one_request, size = pages_for(plan.positions + MAX_BUDGET), backend.dtype.itemsize
     page_bytes, seat_bytes = plan.page_bytes(size), plan.seat_bytes(size)
@@ -99,16 +116,23 @@ def share_out(settings: Settings, plan: MemoryPlan, backend: Backend, spare: int
                 f"{asked} are available: lower max_model_len"
             )
         spare = asked - least
+    snapshots = 0
     if seat_bytes:
-        seats = min(seats, 1 + spare // (2 * seat_bytes if page_bytes else seat_bytes))
+        further = spare // (2 * seat_bytes if page_bytes else seat_bytes)
+        snapshots = min(_MAX_SNAPSHOTS, -(-further // 3)) * settings.enable_prefix_caching
+        seats = min(seats, 1 + further - snapshots)
+        spare -= snapshots * seat_bytes
     more = (spare - (seats - 1) * seat_bytes) // page_bytes if page_bytes else seats * one_request
-    pages = min(one_request + more, seats * one_request)
+    features = PAGE_SIZE * taps * plan.stack.hidden_size * max(size, 2)
+    on_host = int(psutil.virtual_memory().total * _FEATURES_FILL) // max(features, 1)
+    wanted = (seats + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
+    pages = min(one_request + more, wanted, max(on_host, one_request))
     if (total := pages * page_bytes + seats * seat_bytes) > memory:
         raise PacelineError(
             f"a cache of {total} bytes is more than the {memory} there are: "
             "lower max_model_len or kv_cache_memory_bytes"
         )
-    return Capacity(pages, seats)
+    return Capacity(pages, seats, snapshots)
 
 
 def _gib(size: int) -> str:

@@ -1,5 +1,6 @@
 """Steps of a few fixed shapes, each captured once as a CUDA graph and then replayed."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -42,11 +43,13 @@ class Graphs:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._replays
 
+    @torch.inference_mode()
     def add(self, key: Hashable, step: Replay, padding: Sequence[Tensor]) -> None:
         """Capturing runs the step, so it gets inputs that are all padding and change nothing."""
         self._load(padding)
         self._replays[key] = self._capture(step)
 
+    @torch.inference_mode()
     def run(self, key: Hashable, inputs: Sequence[Tensor]) -> Outputs:
         self._load(inputs)
         return self._replays[key]()
@@ -62,8 +65,12 @@ class Graphs:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()  # Compiles kernels and makes workspaces, which a capture cannot.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            outputs = step()
+        gc.disable()  # A collection that frees another graph would void this capture.
+        try:
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                outputs = step()
+        finally:
+            gc.enable()
 
         def replay() -> Outputs:
             graph.replay()

@@ -14,6 +14,7 @@ from paceline.config import Settings
 from paceline.engines import load_colocated
 from paceline.frontend.frontend import Frontend
 from paceline.http.api import create_app
+from paceline.metrics import IngressMetrics, drafter_metrics
 from paceline.models import resolve_models
 from paceline.router.router import Replica, plan_load
 from paceline.service import TargetService
@@ -36,7 +37,7 @@ class Server:
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.uvicorn = None
+        self.uvicorn, self.metrics = None, IngressMetrics()
 
     def __enter__(self):
         self.thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
@@ -55,14 +56,31 @@ class Server:
 
         self.service = TargetService(self.engine, self.settings, plan)
         self.service.link = self.drafter and LocalLink(self.drafter)
-        self.frontend = Frontend(self.models, self.service.generate)
-        app = create_app(self.frontend, self, self.api_key)
+        self.frontend = Frontend(self.models, self.service.generate, self.metrics.observe)
+        app = create_app(self.frontend, self, self.api_key, self.settings.allowed_origins or ())
         self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
         await self.uvicorn.serve([self.socket])
         self.service.close()
 
     async def replicas(self):
-        return [Replica("target", "t", "n", 1, self.service.requests)]
+        target, drafter = self.service, self.drafter
+        busy, held = (drafter.busy_seconds, drafter.requests) if drafter else (0, 0)
+        return [
+            Replica("target", "t", "n", 1, target.requests, True, target.details, target.collect()),
+            Replica(
+                "drafter",
+                "d",
+                "n",
+                1,
+                held,
+                True,
+                {"busy_seconds": busy},
+                drafter_metrics(held, busy),
+            ),
+            Replica("ingress", "i", "n", 1, target.requests, metrics=self.metrics.collect(0)),
+        ]
+
+    measured = replicas
 
     def healthy(self):
         return self.service.failure is None
@@ -90,6 +108,8 @@ class Server:
         assert [piece["finish_reason"] for piece in pieces][::-1] == [choice["finish_reason"]] + [
             None
         ] * (len(pieces) - 1)
+        for usage in (last["usage"], whole["usage"]):
+            del usage["prompt_tokens_details"]  # The second finds the first one's prefix.
         assert last["usage"] == whole["usage"]
         assert mode == "auto" or last["speculation"] == whole["speculation"]
         summary = whole["speculation"]

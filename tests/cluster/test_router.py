@@ -1,13 +1,15 @@
 """The policy on made-up machines, and the router's memory."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 from hypothesis import given, strategies
 
 from paceline.router import router
 from paceline.router.acceptance import EXPECTED_ACCEPTANCE, Acceptance
-from paceline.router.policy import Costs, Demand, Wish, choose_plans
+from paceline.router.affinity import Candidate, choose_target
+from paceline.router.policy import Costs, Demand, Wish, choose_plans, overlap_pays
 from paceline.router.router import Load, Replica, Router, plan_load
 from paceline_workers.requests import Plan, Round
 
@@ -112,3 +114,46 @@ def test_a_new_router_admits_ignorance_and_a_silent_replica_is_forgotten(monkeyp
     assert asyncio.run(central.replicas()) == [replica]
     now = 10
     assert asyncio.run(central.replicas()) == []
+
+
+def test_one_replica_gets_all_three_modes():
+    demands = [Demand(Wish(), acceptance) for acceptance in (0.97, 0.6, 0.05)]
+    modes = ([each.mode for each in choose_plans(GPU, demands * n)[:3]] for n in range(1, 14))
+    assert ["chain", "tree", "off"] in modes
+
+
+def test_a_long_context_makes_rows_dearer():
+    costs = replace(CPU, per_key=1e-6)
+    short, long = (choose_plans(costs, [Demand(Wish(), 0.6, n)])[0] for n in (100, 7000))
+    assert short.budget > long.budget
+    assert not long.prices or short.prices[0] < long.prices[0]
+
+
+def test_overlap_is_chosen_when_drafting_costs_more_than_reading_the_weights_twice():
+    demands, remote = [Demand(Wish("tree", 15), 0.8)] * 32, replace(GPU, parallel=True)
+    assert overlap_pays(replace(remote, draft=0.0005), demands)
+    assert not overlap_pays(remote, demands[:4])
+
+
+def test_a_request_follows_its_prefix_unless_that_target_is_overloaded():
+    def chosen(requests):
+        return choose_target(
+            {
+                "idle": Candidate(1, 8, set()),
+                "part": Candidate(2, 8, {b"1"}),
+                "most": Candidate(requests, 8, {b"1", b"2"}),
+            },
+            [b"1", b"2", b"3"],
+        )
+
+    assert [chosen(3), chosen(4)] == ["most", "part"]
+
+
+def test_the_router_spreads_a_burst_and_avoids_whom_it_is_told_to():
+    async def route():
+        central = Router()
+        for name in "ab":
+            await central.plan(Replica("target", name, "node", 1, 0), Load(CPU, {}, 8, 0.6))
+        return [await central.route([], avoid) for avoid in ("", "", "", "", "a", "a", "ab")]
+
+    assert asyncio.run(route()) == [*"ababbb", None]

@@ -15,6 +15,7 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
 from paceline_workers.requests import Request
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
+from tools import settings_page
 
 PAIR = Models("name", "target", "drafter", False, (1,), 64, {})
 
@@ -27,7 +28,7 @@ def load(**values):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"max_num_seq": 1}, "max_num_seq: this option is unknown"),
+        ({"max_num_seq": 1}, "'max_num_seq' is not a setting; the nearest is 'max_num_seqs'"),
         ({"tensor_parallel_size": 3}, "3 does not divide this model's vocab_size of 272"),
         ({"tensor_parallel_size": 8}, "8 does not divide this model's num_attention_heads of 4"),
         ({"attention_backend": "flash"}, "attention_backend flash needs a GPU"),
@@ -114,11 +115,14 @@ def test_a_cache_is_sized_from_what_a_card_has_left(monkeypatch):
     gib, card = 2**30, Backend(torch.device("cuda"), torch.bfloat16)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (70 * gib, 80 * gib))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 4 * gib)  # A colocated drafter.
-    models, checkpoint = replace(PAIR, max_model_len=8192), shapes_only(PUBLISHED["Qwen3.6-27B"])
+    models, checkpoint = (
+        replace(PAIR, max_model_len=8192, taps=()),
+        shapes_only(PUBLISHED["Qwen3.6-27B"]),
+    )
 
     def cache_gib(share, **values):
-        pages, seats = engines._capacity(Settings(**values), models, checkpoint, card, share)
-        return (pages * 2**20 + seats * 150 * 2**20) / gib
+        pages, *seats = engines._capacity(Settings(**values), models, checkpoint, card, share)
+        return (pages * 2**20 + sum(seats) * 150 * 2**20) / gib
 
     assert 10 < cache_gib(1) < 72 - 4 - 50.1
     assert cache_gib(1) - cache_gib(1, gpu_memory_utilization=0.8) == pytest.approx(8, abs=0.1)
@@ -140,6 +144,5 @@ def test_local_paths_are_pinned_for_replicas(monkeypatch):
     assert (models.name, models.target, models.block_drafter) == ("~/target", TINY, DSPARK)
 
 
-def test_every_setting_is_documented():
-    manual = (ROOT / "docs" / "serving.md").read_text()
-    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs" / "settings.md").read_text() == settings_page.page()

@@ -31,11 +31,10 @@ class Cluster:
             )
 
     @classmethod
-    def serve(cls, log, *arguments):
+    def serve(cls, log, *arguments, environment=None):
         port = free_port()
-        return cls(
-            log, [sys.executable, "-m", "paceline", "serve", *arguments, "--port", str(port)], port
-        )
+        command = [sys.executable, "-m", "paceline", "serve", *arguments, "--port", str(port)]
+        return cls(log, command, port, environment)
 
     def __enter__(self):
         try:
@@ -65,13 +64,17 @@ class Cluster:
     def replicas(self):
         return self.http.get("/v1/cluster").json()
 
-    def requests_held(self):
-        return [replica["requests"] for pool in self.replicas().values() for replica in pool]
+    def sizes(self):
+        return {pool: len(replicas) for pool, replicas in self.replicas().items()}
 
-    def check_listeners(self):
+    def requests_held(self):
+        pools = self.replicas()
+        return [replica["requests"] for replica in pools["targets"] + pools["drafters"]]
+
+    def check_listeners(self, others=()):
         listeners = [
             ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
-            for process in self.processes()
+            for process in [*self.processes(), *others]
             for connection in process.net_connections()
             if connection.status == psutil.CONN_LISTEN
         ]

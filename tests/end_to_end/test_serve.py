@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from paceline.deployments.loopback import private_ray_environment
-from tests.cluster.harness import events, eventually
+from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster, free_port
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
 
@@ -100,16 +100,10 @@ def test_a_dead_drafter_costs_only_speed_until_it_is_replaced(cluster, plain):
     )
 
 
-def test_a_dead_target_ends_its_stream_with_an_error_and_is_replaced(cluster):
+def test_a_stream_waits_for_its_dead_target_s_replacement(cluster, plain):
     """It also leaves a lease behind, which must not hold up the drain in the next test."""
     (target,) = cluster.replicas()["targets"]
-    with cluster.http.stream(
-        "POST", "/v1/chat/completions", json=ENDLESS | {"stream": True}
-    ) as cut:
-        eventually(lambda: cluster.requests_held() == [1, 1])
-        os.kill(target["pid"], signal.SIGKILL)
-        cut.read()
-    assert events(cut)[-1]["error"]["code"] == "unavailable"
+    assert chat(cluster, "tree", 200, lambda: os.kill(target["pid"], signal.SIGKILL))[0] == plain
     eventually(lambda: chat(cluster, "tree", 40)[1]["accepted"], seconds=120)
     eventually(lambda: cluster.requests_held() == [0, 0])
 
@@ -173,5 +167,6 @@ def test_two_ranks_serve_and_a_dead_one_fails_its_replica(tmp_path):
         (target,) = cluster.replicas()["targets"]
         leader, follower = map(psutil.Process, target["rank_pids"])
         follower.kill()
-        assert cluster.http.post("/v1/completions", json=body).status_code == 503
+        reply = cluster.http.post("/v1/completions", json=body).json()
+        assert reply["choices"][0]["token_ids"] == GREEDY[:16]
         leader.wait(timeout=60)

@@ -141,3 +141,16 @@ def test_the_packaged_drafter_alone_pays_even_after_a_long_prompt(exact):
             }
             summary = exact.http.post("/v1/completions", json=body).json()["speculation"]
             assert summary["accepted"] > 0.6 * summary["rounds"]
+
+
+def test_a_second_turn_finds_as_much_cached_with_drafts_as_without(exact):
+    system = {"role": "system", "content": "Be brief. " * 100}
+
+    def cached(mode, question):
+        body = {"messages": [system, {"role": "user", "content": question}], "max_tokens": 4}
+        body |= {"cache_salt": mode, "speculation": {"mode": mode, "budget": 3}}
+        usage = exact.http.post("/v1/chat/completions", json=body).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    for mode in ("off", "tree"):
+        assert [cached(mode, question) for question in ("Why?", "How?")] == [0, 304]

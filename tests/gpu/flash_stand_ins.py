@@ -6,7 +6,8 @@ import torch
 
 
 def _attend(q, k, v, pages, length, causal, window):
-    """One sequence. The mask is aligned to the bottom right, and no keys give +inf."""
+    """One sequence. The mask is aligned to the bottom right."""
+    assert length > 0
     assert q.dtype in (torch.float16, torch.bfloat16)
     assert (k.shape[1], k.stride(-1), pages.dtype) == (16, 1, torch.int32)
     keys, values = (

@@ -18,7 +18,7 @@ from paceline_workers.link.messages import Ask
 from paceline_workers.link.server import DraftServer
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Request, Sampling
-from paceline_workers.target import drafting
+from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tests import support
@@ -32,7 +32,7 @@ FILES = [str(path.relative_to(TARGETS)) for path in sorted(TARGETS.glob("*/*.ggu
 
 @pytest.fixture(autouse=True)
 def _time_to_compile(monkeypatch):
-    monkeypatch.setattr(drafting, "DEAD_AFTER_SECONDS", 300)
+    monkeypatch.setattr(peer, "DEAD_AFTER_SECONDS", 300)
 
 
 def drafter_of(case, on):

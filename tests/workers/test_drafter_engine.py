@@ -26,11 +26,9 @@ from tests.support import (
 
 def look_up(tokens, branching, budget):
     update = Update("a", tokens, b"", Ask(branching, budget, 99, (), 0, 0))
-    return (
-        DrafterEngine(None, lookup=True)
-        .answer(0, DraftRequest(1, [], [update], "float32"))
-        .drafts["a"]
-    )
+    engine = DrafterEngine(None, lookup=True)
+    (reply,) = engine.answer([engine.accept(0, DraftRequest(1, [], [update], "float32"))])
+    return reply.drafts["a"]
 
 
 def test_lookup_continues_the_longest_match():
@@ -101,7 +99,7 @@ def test_one_drafter_keeps_two_targets_apart():
         rounds_of(run(engines[0], Request("a", PROMPT, 40), tree(7), LocalLink(drafter))) == alone
     )
     other.close()
-    assert (drafter.requests, drafter.blocks.pool.free) == (0, drafter.blocks.pool.total)
+    assert (drafter.requests, drafter.blocks.pool.used) == (0, 0)
 
 
 def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():

@@ -7,13 +7,14 @@ import time
 
 import msgpack
 import pytest
+from hypothesis import HealthCheck, given, settings, strategies
 
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
-from paceline_workers.link.messages import Draft, DraftReply
+from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Update
 from paceline_workers.link.server import DraftServer
 from paceline_workers.requests import Plan, Request
-from paceline_workers.target import drafting
+from paceline_workers.target import peer
 from tests.support import (
     GREEDY,
     PROMPT,
@@ -46,7 +47,7 @@ def test_the_socket_gives_the_same_rounds_even_in_pieces(server, monkeypatch):
     request = Request("a", PROMPT * 30, 30)
     expected = run(target_engine(), request, tree(7), LocalLink(drafter_engine()))
     assert run(target_engine(), request, tree(7), SocketLink(server.lease("target"), 5)) == expected
-    monkeypatch.setattr(drafting, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(peer, "PIECE_BYTES", 5000)
     assert run(target_engine(), request, tree(7), SocketLink(server.lease("target"), 5)) == expected
 
 
@@ -114,7 +115,7 @@ def test_a_named_mode_waits_for_a_late_draft(server):
 
 
 def test_a_named_mode_gives_up_on_a_frozen_drafter(server, monkeypatch):
-    monkeypatch.setattr(drafting, "DEAD_AFTER_SECONDS", 0.2)
+    monkeypatch.setattr(peer, "DEAD_AFTER_SECONDS", 0.2)
     link, release = SocketLink(server.lease("target"), 5), stall(server)
     commits = run(target_engine(), REQUEST, chain(7), link)
     release.set()
@@ -156,3 +157,64 @@ def test_an_unsound_draft_is_dropped(draft):
     commits = run(target_engine(), Request("a", PROMPT, 4), tree(3), Unsound([]))
     assert tokens_of(commits) == GREEDY[:4]
     assert not any(each.tokens for each in rounds_of(commits))
+
+
+VALID = DraftRequest(
+    1,
+    ["z"],
+    [Update("a", [1, 2], bytes(4 * 192), Ask(True, 3, 9, (0.1,), 0.5, 7), 0, "")],
+    "float32",
+)
+_scalars = strategies.one_of(
+    strategies.none(),
+    strategies.booleans(),
+    strategies.sampled_from([-1, 0, 255, 256, 2**31, 2**64 - 1, -(2**63)]),
+    strategies.floats(),
+    strategies.text(max_size=3),
+    strategies.sampled_from([b"x", b"\xff" * 768, bytes(768 * 600)]),
+)
+_values = strategies.recursive(_scalars, lambda inner: strategies.lists(inner, max_size=3))
+
+
+@strategies.composite
+def altered(draw, value):
+    """The message with one part, at any depth, replaced."""
+    if not isinstance(value, list | tuple) or not draw(strategies.integers(0, 9)):
+        return draw(_values)
+    at = draw(strategies.sampled_from([*range(len(value)), *[2, 3][: max(0, len(value) - 2)] * 3]))
+    return [draw(altered(each)) if index == at else each for index, each in enumerate(value)]
+
+
+@strategies.composite
+def corrupted(draw):
+    data = bytearray(frame(msgpack.packb(VALID)))
+    for _ in range(draw(strategies.integers(1, 3))):
+        data[draw(strategies.integers(-30, 20))] = draw(strategies.integers(0, 255))
+    return bytes(data[: draw(strategies.none() | strategies.integers(0, len(data)))])
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    strategies.binary(max_size=40)
+    | corrupted()
+    | altered(VALID).map(lambda message: frame(msgpack.packb(message)))
+)
+def test_no_bytes_harm_another_connection(server, data):
+    bystander = SocketLink(server.lease("target"), 5)
+    with socket.create_connection(server.lease("fuzzer")[:2], timeout=20) as other:
+        other.sendall(frame(msgpack.packb(server.lease("fuzzer").ticket)))
+        other.recv(5)
+        other.sendall(data)
+        bystander.send(VALID)
+        assert bystander.receive(20).drafts["a"].tokens
+    bystander.close()
+
+
+def test_a_message_that_fails_in_the_model_ends_only_its_own_link(server):
+    release, links = stall(server), [SocketLink(server.lease(name), 5) for name in "abc"]
+    links[0].send(VALID)
+    time.sleep(0.2)  # The other two now arrive as one batch.
+    links[1].send(VALID._replace(updates=VALID.updates * 2))
+    links[2].send(VALID)
+    release.set()
+    assert [link.receive(20) is None for link in links] == [False, True, False]

@@ -49,7 +49,7 @@ def test_all_modes_in_one_batch_equal_plain_alone(sampling, quantized):
         assert {each.mode for each in rounds} == {plan.mode}
         assert len(rounds[0].tokens) == plan.budget
     assert link.engine.requests == 0
-    assert link.engine.blocks.pool.free == link.engine.blocks.pool.total
+    assert link.engine.blocks.pool.used == 0
 
 
 def test_seeds_differ():
@@ -106,7 +106,7 @@ def test_chunks_and_preemption_change_nothing(lengths, chunk_rows):
     commits = finish(tight)
     for request in requests:
         assert tokens_of(commits[request.id]) == tokens_of(run(roomy, request))
-    assert tight.scheduler.pool.free == 8
+    assert tight.scheduler.pool.used == 0
 
 
 def test_a_preempted_request_drafts_as_if_it_had_not_been():
@@ -126,7 +126,7 @@ def test_removing_a_request_frees_both_sides():
     engine.step(), engine.step()
     assert link.engine.requests == 1
     engine.remove("waiting"), engine.remove("running"), engine.drafting.flush()
-    assert (link.engine.requests, engine.scheduler.pool.free) == (0, engine.scheduler.pool.total)
+    assert (link.engine.requests, engine.scheduler.pool.used) == (0, 0)
 
 
 def test_drafts_do_not_bias_sampling():

@@ -48,7 +48,7 @@ class ReplayingLink:
 
     def send(self, request: DraftRequest) -> None:
         self._reply = DraftReply(request.round, {})
-        for request_id, tokens, _, ask in request.updates:
+        for request_id, tokens, _, ask, *_ in request.updates:
             rest = self._rest[request_id] = self._rest[request_id][len(tokens) :]
             if ask:
                 wrong = [rest[0] ^ 1] if ask.branching else []

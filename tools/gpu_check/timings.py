@@ -19,7 +19,7 @@ from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Mode, Plan, Request, Sampling
-from paceline_workers.target import drafting
+from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.verifier import Job
@@ -40,7 +40,9 @@ class Bench:
         self.model = TargetModel(
             pair.target(), backend, self.positions, self.pages, pair.taps, seats
         )
-        self.engine = TargetEngine(DeviceVerifier(self.model, graphs=True), chunk_rows=2048)
+        self.engine = TargetEngine(
+            DeviceVerifier(self.model, graphs=True), chunk_rows=2048, max_cached=0
+        )
 
     def prompt(self, seed: int, length: int) -> list[int]:
         return random.Random(seed).choices(range(self.model.config.vocab_size), k=length)
@@ -161,7 +163,7 @@ STAGES: dict[str, Callable[[bool], Figures]] = {
 
 if __name__ == "__main__":
     stage, report, *toy = sys.argv[1:]
-    drafting.DEAD_AFTER_SECONDS = 60  # The interpreter is slow.
+    peer.DEAD_AFTER_SECONDS = 60  # The interpreter is slow.
     torch.set_num_threads(1)
     figures = {}
     with torch.no_grad():

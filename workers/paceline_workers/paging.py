@@ -1,27 +1,92 @@
-"""Which cache pages are free."""
+"""Who holds each cache page, and which prefix it is known by."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
 
 from paceline_kernels.layout import pages_for
+from paceline_workers.prefixes import is_landmark
 
 
 class PagePool:
-    """Hands out the most recently freed pages first, so that untouched memory stays untouched."""
+    """A page is free, or used by some sequences, or cached: unused, but holding a known prefix.
 
-    def __init__(self, total: int) -> None:
+    The most recently freed pages go first, so that untouched memory stays untouched. Then cached
+    ones give way, the least recently used first, and a prefix's end before its start.
+    """
+
+    def __init__(self, total: int, max_cached: int | None = None) -> None:
         self.total = total
+        self.max_cached = total if max_cached is None else max_cached
+        self.landmarks: dict[bytes, None] = {}
+        """The keys held that the router should know of, the latest last."""
         self._free = list(reversed(range(total)))
+        self._users = Counter[int]()
+        self._cached: dict[int, None] = {}
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    def known(self, keys: Sequence[bytes]) -> int:
+        """How many of a prefix's leading pages are here."""
+        return sum(1 for _ in takewhile(self._pages.__contains__, keys))
+
+    def share(self, pages: list[int], keys: Sequence[bytes]) -> None:
+        """Start `pages` with those of a known prefix. Being whole, they are never written again."""
+        for key in keys:
+            pages.append(page := self._pages[key])
+            self._cached.pop(page, None)
+            self._users[page] += 1
+            if key in self.landmarks:
+                self.landmarks[key] = self.landmarks.pop(key)
+
     def grow(self, pages: list[int], slots: int) -> bool:
-        """Extend `pages` to hold `slots`. If too few are free, change nothing and return False."""
+        """Extend `pages` to hold `slots`. If there are too few, change nothing and return False."""
         missing = pages_for(slots) - len(pages)
-        if missing > self.free:
+        if missing > self.free + self.cached:
             return False
-        pages.extend(self._free.pop() for _ in range(missing))
+        for _ in range(missing):
+            if not self._free:
+                self._evict()
+            pages.append(self._free.pop())
+            self._users[pages[-1]] = 1
         return True
 
+    def publish(self, pages: Sequence[int], keys: Sequence[bytes], indices: range) -> None:
+        """Make pages known, once they are fully written."""
+        for index in indices if self.max_cached else ():
+            if (key := keys[index]) not in self._pages:
+                self._pages[key], self._keys[pages[index]] = pages[index], key
+                if is_landmark(index + 1):
+                    self.landmarks[key] = None
+
     def release(self, pages: list[int]) -> None:
-        self._free.extend(reversed(pages))
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._keys:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
         pages.clear()
+        while self.cached > self.max_cached:
+            self._evict()
+
+    def _evict(self) -> None:
+        page = next(iter(self._cached))
+        key = self._keys.pop(page)
+        del self._cached[page], self._pages[key]
+        self.landmarks.pop(key, None)
+        self._free.append(page)

@@ -28,6 +28,14 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str = ""
+    """Only requests with the same one share cached prefixes."""
+    marks: Sequence[int] = ()
+    """Lengths of the prompt that later prompts are likely to share."""
+    output: Sequence[int] = ()
+    """What an earlier target has already generated. It counts towards `max_tokens`."""
+    resumed: bool = False
+    """Whether an earlier target had taken it, so that it must not be turned away."""
 
 
 @dataclass(frozen=True)
@@ -68,3 +76,5 @@ class Commit:
     tokens: Sequence[int]
     round: Round | None
     finish_reason: FinishReason | None
+    cached_tokens: int = 0
+    """With the first token: how much of the prompt came from the prefix cache."""

@@ -50,7 +50,7 @@ async def _ask_locally(frontend: Frontend, prompt: str, options: Options) -> Sam
     )
     async for delta in completion.deltas():
         sample.receive(delta.text)
-    sample.tokens, sample.rounds = completion.token_count, len(completion.rounds)
+    sample.tokens, sample.rounds = completion.account.tokens, len(completion.account.rounds)
     return sample
 
 
@@ -64,17 +64,23 @@ async def http_client(url: str, model: str | None, api_key: str | None) -> Async
     )
     try:
         async with session:
-            if model is None:
-                async with session.get(f"{base}/models") as response:
+            async with session.get(f"{base}/models") as response:
+                if model is None:
                     await _check(response)
-                    model = (await response.json())["data"][0]["id"]
-            yield partial(_ask_server, session, f"{base}/chat/completions", model)
+                card = (await response.json())["data"][0] if response.ok else {}
+            url, owner = f"{base}/chat/completions", card.get("owned_by")
+            yield partial(_ask_server, session, url, model or card["id"], owner)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise PacelineError(f"cannot use the server at {url}: {error!s}") from None
 
 
 async def _ask_server(
-    session: aiohttp.ClientSession, url: str, model: str, prompt: str, options: Options
+    session: aiohttp.ClientSession,
+    url: str,
+    model: str,
+    owner: str | None,
+    prompt: str,
+    options: Options,
 ) -> Sample:
     body: dict[str, Any] = options.model_dump(exclude_unset=True) | {
         "model": model,
@@ -84,6 +90,10 @@ async def _ask_server(
     }
     if options.speculation.wish == Options().speculation.wish:
         body.pop("speculation", None)  # So that `auto` works on servers that refuse the field.
+    if owner not in ("paceline", "vllm", "sglang"):
+        body.pop("cache_salt", None)
+    if owner == "llamacpp":
+        body["cache_prompt"] = False
     sample = Sample()
     async with session.post(url, json=body) as response:
         await _check(response)

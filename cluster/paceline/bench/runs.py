@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import statistics
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -89,10 +90,10 @@ async def measure(
     words = list(modes)
 
     async def ask(word: str, seed: int, prompt: str, streams: asyncio.Semaphore) -> Sample:
+        # A salt of its own, so that no request finds another's prefix cached.
+        own = {"speculation": modes[word], "seed": seed, "cache_salt": uuid.uuid4().hex}
         async with streams:
-            sample = await client(
-                prompt, options.model_copy(update={"speculation": modes[word], "seed": seed})
-            )
+            sample = await client(prompt, options.model_copy(update=own))
         advance()
         return sample
 

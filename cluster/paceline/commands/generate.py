@@ -71,5 +71,5 @@ async def _generate(
         async for delta in completion.deltas():
             print(delta.text, end="", flush=True)
         print()
-        seconds, rounds = time.perf_counter() - began, len(completion.rounds)
-        logger.info("%d tokens in %.2f s and %d rounds", completion.token_count, seconds, rounds)
+        seconds, rounds = time.perf_counter() - began, len(completion.account.rounds)
+        logger.info("%d tokens in %.2f s and %d rounds", completion.account.tokens, seconds, rounds)

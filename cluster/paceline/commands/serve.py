@@ -1,29 +1,54 @@
-"""`paceline serve`."""
+"""`paceline serve`, and `paceline config`, which prints the same options as a file."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from paceline.commands.shared import with_settings
 from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.serve_config import serve_config
 from paceline_workers.errors import PacelineError
 
+_OPTIONS = [name for name in Settings.model_fields if name != "model"]
+_HOST = typer.Option(help="The address to listen on. Default: 127.0.0.1.")
+_PORT = typer.Option(min=1, max=65535, help="The port to listen on. Default: 8000.")
 
-@with_settings(*(name for name in Settings.model_fields if name != "model"))
+
+@with_settings(*_OPTIONS)
 def serve(
     settings: Settings,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    config: Annotated[
+        Path | None, typer.Option(help="A Serve config file, in place of MODEL and its options.")
+    ] = None,
+    host: Annotated[str | None, _HOST] = None,
+    port: Annotated[int | None, _PORT] = None,
     address: Annotated[
         str | None, typer.Option(help="A Ray cluster to join. Default: a private one on loopback.")
     ] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The key that /v1 will require.")
+        str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The key that clients must give.")
     ] = None,
 ) -> None:
     """Serve a model behind OpenAI's API, until SIGINT or SIGTERM."""
     from paceline.deployments.launch import run
 
-    if api_key is not None and not api_key.strip():
-        raise PacelineError("--api-key is empty")
-    run(settings, host, port, address, api_key)
+    for name, value in (("api-key", api_key), ("host", host), ("address", address)):
+        if value is not None and not value.strip():
+            raise PacelineError(f"--{name} is empty")
+    if config and settings.model_fields_set:
+        raise PacelineError(
+            f"with --config, put {min(settings.model_fields_set)} in the file's args"
+        )
+    run(config or settings, host, port, address, api_key)
+
+
+@with_settings(*_OPTIONS)
+def config(
+    settings: Settings,
+    host: Annotated[str, _HOST] = "127.0.0.1",
+    port: Annotated[int, _PORT] = 8000,
+) -> None:
+    """Print a config file for `serve deploy`, KubeRay or `paceline serve --config`."""
+    print(yaml.safe_dump(serve_config(settings, host, port), sort_keys=False), end="")

@@ -23,6 +23,7 @@ ENGINE_SETTINGS = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
+    "enable_prefix_caching",
     "gpu_memory_utilization",
     "enforce_eager",
     "attention_backend",

@@ -2,12 +2,22 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import ray
 
 from paceline.config import Settings
-from paceline.deployments.replica import CALL_TIMEOUT_SECONDS, Handle, call, describe, prepare
+from paceline.deployments.replica import (
+    CALL_TIMEOUT_SECONDS,
+    Handle,
+    call,
+    describe,
+    gpu_ids,
+    prepare,
+)
+from paceline.deployments.scaling import LOAD
+from paceline.metrics import drafter_metrics
 from paceline.models import Models
 from paceline.router.router import HEARTBEAT_SECONDS
 from paceline_workers.link.wire import Lease
@@ -24,7 +34,8 @@ class Drafter:
 
         engine = load_drafter(settings, models, gpu_share)
         self._server = DraftServer(engine, ray.util.get_node_ip_address())
-        self._reporting = asyncio.create_task(self._report(router))
+        self._sampled, self._full = (time.monotonic(), 0.0), settings.drafter_utilization
+        self._reporting = asyncio.create_task(self._report(router, gpu_ids()))
 
     async def lease(self, holder: str) -> AsyncIterator[Lease]:
         """Open until the target cancels it, so Serve counts the request and drains around it.
@@ -37,12 +48,23 @@ class Drafter:
             if not self._server.is_connected(holder):
                 return
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """The share of the time since the last call that went to drafting."""
+        then, before = self._sampled
+        now, busy = time.monotonic(), self._server.engine.busy_seconds
+        self._sampled = now, busy
+        return {LOAD: (busy - before) / (now - then) / self._full}
+
     async def check_health(self) -> None:
         if not self._server.thread.is_alive():
             raise RuntimeError("the drafter's thread has ended")
 
-    async def _report(self, router: Handle) -> None:
+    async def _report(self, router: Handle, gpus: list[str]) -> None:
         while True:
+            requests, busy = self._server.engine.requests, self._server.engine.busy_seconds
+            details, metrics = {"gpus": gpus, "busy_seconds": busy}, drafter_metrics(requests, busy)
             with contextlib.suppress(Exception):  # Drafting does not depend on the router.
-                await call(router.report, describe("drafter", self._server.engine.requests))
+                await call(
+                    router.report, describe("drafter", requests, details=details, metrics=metrics)
+                )
             await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -3,35 +3,67 @@
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Callable, Collection
 
 from paceline.config import Settings
 from paceline.deployments.replica import Handle, call
 from paceline.router.router import HEARTBEAT_SECONDS, Replica
+from paceline_workers.prefixes import landmarks
+from paceline_workers.requests import Request
+
+_ROUTE_SECONDS = 1.0
 
 
 class ClusterView:
     """What the router last knew. Health is answered from memory, and so outlives the router."""
 
-    def __init__(self, settings: Settings, router: Handle) -> None:
+    def __init__(self, settings: Settings, router: Handle, own: Callable[[], Replica]) -> None:
         self._wanted = Counter(target=settings.targets, drafter=settings.drafter_replicas)
-        self._router = router
+        self._router, self._own = router, own
         self._replicas: list[Replica] = []
-        self._started = False
+        self._started = self._answering = False
         self._watching = asyncio.create_task(self._watch())
 
     async def replicas(self) -> list[Replica]:
-        with contextlib.suppress(Exception):
+        try:
             known = await call(self._router.replicas)
-            self._replicas = self._replicas if known is None else known
+            self._replicas, self._answering = self._replicas if known is None else known, True
+        except Exception:
+            self._answering = False
         ready = Counter[str](replica.role for replica in self._replicas if replica.ready)
         self._started |= ready >= self._wanted
         return self._replicas
 
+    async def measured(self) -> list[Replica]:
+        """With their metrics. Without a router, only this one's are known."""
+        own, known = self._own(), None
+        with contextlib.suppress(Exception):
+            known = await call(self._router.replicas, True)
+        return [own, *(each for each in known or () if each.id != own.id)]
+
+    async def route(self, request: Request, avoid: Collection[str]) -> str | None:
+        """The router's choice of target, if there is a choice and a router to make it."""
+        if len(self.targets()) < 2 or not self._answering:
+            return None
+        try:
+            keys = landmarks(request.prompt, request.cache_salt)
+            chosen: str | None = await call(
+                self._router.route, keys, set(avoid), seconds=_ROUTE_SECONDS
+            )
+        except Exception:
+            self._answering, chosen = False, None
+        return chosen
+
+    def targets(self) -> set[str]:
+        return {replica.id for replica in self._replicas if replica.role == "target"}
+
     def healthy(self) -> bool:
         """First true when every replica is ready, and from then on while there is a target."""
-        return self._started and any(replica.role == "target" for replica in self._replicas)
+        return self._started and bool(self.targets())
 
     async def _watch(self) -> None:
         while True:
+            with contextlib.suppress(Exception):
+                await call(self._router.report, self._own())
             await self.replicas()
             await asyncio.sleep(HEARTBEAT_SECONDS * (2 if self._started else 0.25))

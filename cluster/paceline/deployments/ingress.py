@@ -1,24 +1,39 @@
 """The Ingress deployment."""
 
+import asyncio
+import logging
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.health import ClusterView
-from paceline.deployments.replica import Handle, prepare
-from paceline.errors import Unavailable
+from paceline.deployments.replica import Handle, describe, prepare
+from paceline.deployments.scaling import LOAD
+from paceline.errors import Overloaded, Unavailable
+from paceline.failover import Alive, with_failover
+from paceline.frontend.account import Account
 from paceline.frontend.frontend import Frontend
+from paceline.http.access import warn_if_open
 from paceline.http.api import create_app
+from paceline.metrics import IngressMetrics
 from paceline.models import Models
 from paceline.router.policy import Wish
+from paceline.router.router import Replica
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
+
+logger = logging.getLogger(__name__)
+
+MAX_STREAMS = 4096
 
 
 @serve.ingress()
@@ -28,19 +43,55 @@ class Ingress:
     ) -> None:
         prepare()
         self._targets: Any = targets.options(method_name="generate", stream=True)
-        self._cluster = ClusterView(settings, router)
-        self._frontend = Frontend(models, self._generate)
+        self._settings, self._api_key = settings, os.environ.get(API_KEY_VARIABLE)
+        self._streams, self._metrics = 0, IngressMetrics()
+        self._frontend = Frontend(models, self._generate, self._ended)
+        self._cluster = ClusterView(settings, router, self._describe)
+        client = await asyncio.to_thread(_get_global_client)
+        warn_if_open(client.http_config.host if client else None, self._api_key)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._frontend, self._cluster, os.environ.get(API_KEY_VARIABLE))
+        origins = self._settings.allowed_origins or ()
+        return create_app(self._frontend, self._cluster, self._api_key, origins)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._streams / self._settings.streams_per_ingress}
 
     async def _generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
-        response = self._targets.remote(request, wish)
+        if self._streams >= MAX_STREAMS:
+            raise Overloaded(f"the server already holds its limit of {MAX_STREAMS} streams")
+        self._streams += 1
         try:
-            async for commits in response:
-                if isinstance(commits, PacelineError):
-                    raise commits
-                yield commits
+            attempt = partial(self._attempt, wish)
+            losses = self._metrics.count_failover
+            stream = with_failover(request, attempt, self._cluster.targets, losses)
+            async with aclosing(stream):
+                async for commits in stream:
+                    yield commits
+        finally:
+            self._streams -= 1
+
+    def _ended(self, account: Account) -> None:
+        self._metrics.observe(account)
+        if self._settings.enable_log_requests:
+            prompt = "".join(self._frontend.tokenizer.pieces(account.request.prompt))
+            logger.info("%s text=%r", account, prompt)
+        else:
+            logger.info("%s", account)
+
+    def _describe(self) -> Replica:
+        return describe("ingress", self._streams, metrics=self._metrics.collect(self._streams))
+
+    async def _attempt(
+        self, wish: Wish, request: Request, avoid: Collection[str]
+    ) -> AsyncGenerator[list[Commit] | Alive, None]:
+        prefer = await self._cluster.route(request, avoid)
+        response = self._targets.remote(request, wish, prefer=prefer, avoid=tuple(avoid))
+        try:
+            async for message in response:
+                if isinstance(message, PacelineError):
+                    raise message
+                yield message
         except (RayError, RayServeException) as error:
             raise Unavailable("the target was lost before it finished the request") from error
         finally:

@@ -10,41 +10,59 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from paceline.config import Settings
+from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 from paceline.deployments.placement import check_gpus
 from paceline.models import Models, local_gpus, resolve_models
+from paceline.serve_config import APPLICATION
 from paceline_workers.errors import PacelineError
+
+if TYPE_CHECKING:
+    from ray.serve.schema import ServeDeploySchema
 
 logger = logging.getLogger(__name__)
 
-_NAME = "paceline"
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only small messages pass through Ray.
 _PRIVATE_RAY_TUNING = {
-    "HF_HUB_OFFLINE": "1",  # The launcher has fetched the files, so replicas need not ask again.
     "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would never finish draining.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 
 
-def run(settings: Settings, host: str, port: int, address: str | None, api_key: str | None) -> None:
-    if address is None:
-        _check_port(host, port)
-    models = resolve_models(settings)
-    if address is None:
-        check_gpus(settings, models, len(local_gpus()))
+def run(
+    source: Settings | Path,
+    host: str | None,
+    port: int | None,
+    address: str | None,
+    api_key: str | None,
+) -> None:
+    """`host` and `port` take the place of a config file's."""
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         _interrupt_on_signals()
         if address is None:
-            stack.enter_context(_private_ray())
-        else:
-            stack.enter_context(_joined_ray(address))
+            stack.enter_context(_private_environment())
+        config = None
+        http: dict[str, Any] = {"host": LOOPBACK, "port": 8000}
+        if isinstance(source, Path):
+            from paceline.deployments.config_file import read_config
+
+            config = read_config(source)
+            source, http = config.settings, config.schema.http_options.model_dump()
+        http |= {"host": host or http["host"], "port": port or http["port"]}
+        if address is None:
+            _check_port(http["host"], http["port"])
+        models = resolve_models(source)
+        if address is None:
+            check_gpus(source, models, len(local_gpus()), config.sized if config else None)
+        stack.enter_context(_joined_ray(address) if address else _private_ray())
         _interrupt_on_signals()  # Ray has put in handlers of its own.
-        _serve(settings, models, host, port, api_key)
+        _serve(source, models, http, api_key, config.schema if config else None)
 
 
 def _check_port(host: str, port: int) -> None:
@@ -62,30 +80,39 @@ def _interrupt_on_signals() -> None:
 
 
 @contextlib.contextmanager
-def _private_ray() -> Iterator[None]:
+def _private_environment() -> Iterator[None]:
+    """Ray reads these when it is imported. HOME moves only once paths have been resolved."""
     # Under /tmp, since Ray's socket paths overflow in a deeper folder.
     with tempfile.TemporaryDirectory(prefix="pl", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update(_PRIVATE_RAY_TUNING | private_ray_environment(Path(folder)))
-        import ray
+        private = _PRIVATE_RAY_TUNING | private_ray_environment(Path(folder))
+        os.environ.update({name: value for name, value in private.items() if name != "HOME"})
+        yield
 
-        try:
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-                _node_ip_address=LOOPBACK,
-            )
-            yield
-        finally:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
-            processes = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(processes, timeout=5)
+
+@contextlib.contextmanager
+def _private_ray() -> Iterator[None]:
+    import ray
+
+    os.environ["HOME"] = os.environ["RAY_TMPDIR"]
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched all that replicas need.
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _node_ip_address=LOOPBACK,
+        )
+        yield
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        processes = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)
 
 
 @contextlib.contextmanager
@@ -102,33 +129,64 @@ def _joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _serve(settings: Settings, models: Models, host: str, port: int, api_key: str | None) -> None:
+def _serve(
+    settings: Settings,
+    models: Models,
+    http: dict[str, Any],
+    api_key: str | None,
+    config: "ServeDeploySchema | None",
+) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
 
     from paceline.app import DRAIN_SECONDS, bind
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    quiet = {"log_level": "WARNING", "enable_access_log": False}
-    serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    serve.start(
+        proxy_location=config.proxy_location if config else None,
+        http_options=http,
+        grpc_options=config.grpc_options.model_dump() if config else None,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
     client = _get_global_client()
-    if client and ((http := client.http_config).host, http.port) != (host, port):
-        raise PacelineError(f"Serve already runs there with --host {http.host} --port {http.port}")
+    assert client
+    host, port = client.http_config.host, client.http_config.port
+    if (host, port) != (http["host"], http["port"]):
+        raise PacelineError(f"Serve already runs there with --host {host} --port {port}")
+    name = config.applications[0].name if config else APPLICATION
     try:
-        serve.run(bind(settings, models, api_key), name=_NAME)
-        logger.info("Serving %s at http://%s:%d/v1", models.name, host, port)
+        if config:
+            client.deploy_apps(_complete(config, models, api_key))
+            client._wait_for_application_running(name)
+        else:
+            serve.run(bind(settings, models, api_key), name=name)
+        logger.info("Serving %s at http://%s:%d/v1, with a page at /", models.name, host, port)
         while True:
             time.sleep(3600)
     except RuntimeError:
-        # A replica's reason for not starting reaches us only as text in its deployment's status.
-        application = serve.status().applications.get(_NAME)
-        for deployment in application.deployments.values() if application else ():
-            if refusal := re.search(r"PacelineError: (.*)", deployment.message):
-                raise PacelineError(refusal[1]) from None
+        # A replica's reason for not starting reaches us only as text in a status.
+        application = serve.status().applications.get(name)
+        pools = application.deployments.values() if application else ()
+        said = [application.message if application else "", *(each.message for each in pools)]
+        if refusal := re.search(r"PacelineError: (.*)", "\n".join(said)):
+            raise PacelineError(refusal[1]) from None
         raise
     finally:
         logger.info("Finishing the requests in flight; signal again to stop at once")
-        serve.delete(_NAME, _blocking=False)  # Blocking, it gives up before the drain does.
+        serve.delete(name, _blocking=False)  # Blocking, it gives up before the drain does.
         deadline = time.monotonic() + DRAIN_SECONDS
-        while _NAME in serve.status().applications and time.monotonic() < deadline:
+        while name in serve.status().applications and time.monotonic() < deadline:
             time.sleep(0.5)
+
+
+def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "ServeDeploySchema":
+    """The builder runs in another process, with another home and environment."""
+    (application,) = config.applications
+    paths = {"model": models.target, "drafter": models.drafter}
+    for name, pinned in paths.items():
+        if pinned and (given := application.args.get(name) or "").startswith("~"):
+            application.args[name] = pinned + ("+lookup" if given.endswith("+lookup") else "")
+    if key:
+        variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: key}
+        application.runtime_env = application.runtime_env | {"env_vars": variables}
+    return config

@@ -34,16 +34,20 @@ def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, fl
     return target, _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus
 
 
-def check_gpus(settings: Settings, models: Models, gpus: int) -> None:
-    """On a cluster that cannot grow, Serve would wait forever for more."""
+def check_gpus(
+    settings: Settings, models: Models, gpus: int, sized: Settings | None = None
+) -> None:
+    """On a cluster that cannot grow, Serve would wait forever for more, or for a labelled node."""
+    for name in ("target_nodes", "drafter_nodes", "ingress_nodes"):
+        if getattr(settings, name):
+            raise PacelineError(f"{name} needs a cluster with labelled nodes: give its --address")
     target, drafter = gpu_shares(settings, models, gpus)
-    if (
-        target * settings.targets * settings.tensor_parallel_size
-        + drafter * settings.drafter_replicas
-        > gpus + 1e-6
-    ):
+    sized = sized or settings
+    targets = sized.max_targets or sized.targets
+    drafters = sized.max_drafters or sized.drafter_replicas
+    if target * targets * settings.tensor_parallel_size + drafter * drafters > gpus + 1e-6:
         raise PacelineError(
-            f"{settings.targets} targets at {target} GPUs and {settings.drafter_replicas} drafters "
+            f"{targets} targets at {target} GPUs and {drafters} drafters "
             f"at {drafter} do not fit on {gpus}: change target_gpus or drafter_gpus"
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray import serve
@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from paceline.deployments.loopback import confine_replica
 from paceline.logs import configure_logging
-from paceline.router.router import Replica
+from paceline.router.router import Replica, Role
 
 Handle = DeploymentHandle[Any]
 
@@ -23,23 +23,26 @@ def prepare() -> None:
     configure_logging()
 
 
-def describe(
-    role: Literal["target", "drafter"],
-    requests: int,
-    ready: bool = True,
-    followers: tuple[int, ...] = (),
-) -> Replica:
-    name = serve.get_replica_context().replica_id.unique_id
+def replica_id() -> str:
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def describe(role: Role, requests: int, **more: Any) -> Replica:
     return Replica(
-        role, name, ray.get_runtime_context().get_node_id(), os.getpid(), requests, ready, followers
+        role, replica_id(), ray.get_runtime_context().get_node_id(), os.getpid(), requests, **more
     )
 
 
-async def call(method: Any, *arguments: object) -> Any:
+def gpu_ids() -> list[str]:
+    """Within its node. Call it in a constructor."""
+    return ray.get_runtime_context().get_accelerator_ids()["GPU"]
+
+
+async def call(method: Any, *arguments: object, seconds: float = CALL_TIMEOUT_SECONDS) -> Any:
     """Call a handle's method with a deadline; Serve itself would wait for a replica forever."""
     response = method.remote(*arguments)
     try:
-        async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
+        async with asyncio.timeout(seconds):
             return await response
     except BaseException:
         response.cancel()

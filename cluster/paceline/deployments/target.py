@@ -1,17 +1,21 @@
 """The Target deployment."""
 
 import asyncio
+import os
+import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 from functools import partial
 
 from paceline.config import Settings
 from paceline.deployments.leases import Leases
 from paceline.deployments.ranks import start_rank
-from paceline.deployments.replica import Handle, call, describe, prepare
+from paceline.deployments.replica import Handle, call, describe, gpu_ids, prepare, replica_id
+from paceline.deployments.scaling import LOAD
+from paceline.errors import Unavailable
+from paceline.failover import KEEP_ALIVE_SECONDS, Alive
 from paceline.models import Models
 from paceline.router.policy import Wish
-from paceline.router.router import Load, Plans
+from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline_workers.errors import PacelineError
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Request
@@ -40,30 +44,55 @@ class Target:
             self._linking = asyncio.create_task(self._link_first(self._leases))
         else:
             engine, drafter = load_colocated(settings, models, gpu_share, launch)
-        self._followers = tuple(engine.verifier.follower_pids)
+        self._place = {
+            "rank_pids": [os.getpid(), *engine.verifier.follower_pids],
+            "gpus": gpu_ids(),
+        }
+        self._collected_at = 0.0
         self._service = TargetService(engine, settings, self._ask_router)
         self._service.link = LocalLink(drafter) if drafter else None
 
     async def generate(
-        self, request: Request, wish: Wish
-    ) -> AsyncIterator[list[Commit] | PacelineError]:
-        """A request starts on the latest link, and moves if its lease is on another drafter."""
+        self, request: Request, wish: Wish, **routing: object
+    ) -> AsyncIterator[list[Commit] | Alive | PacelineError]:
+        """A request starts on the latest link, and moves if its lease is on another drafter.
+
+        `routing` was for `PreferringRouter`.
+        """
+        service, name = self._service, replica_id()
+        if service.failure:
+            yield Unavailable("this target has failed")
+            return
         lease = None
         if self._leases and wish.mode != "off":
             lease = asyncio.create_task(self._leases.hold(partial(self._use, request.id)))
+        stream = service.generate(request, wish)
+        coming = asyncio.ensure_future(anext(stream, None))
         try:
-            async with aclosing(self._service.generate(request, wish)) as stream:
-                async for commits in stream:
+            await asyncio.sleep(0)  # The engine has the request before anything else is done.
+            yield Alive(name, service.has_queue)
+            while True:
+                if not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
+                    yield Alive(name, service.is_queued(request.id))
+                elif commits := coming.result():
+                    coming = asyncio.ensure_future(anext(stream, None))
                     yield commits
+                else:
+                    return
         except PacelineError as refusal:
             yield refusal  # If raised, Serve would log a traceback for each request turned away.
         finally:
             if lease:
                 lease.cancel()
+            coming.cancel()
+            await asyncio.wait([coming])
+            await stream.aclose()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._service.pressure}
 
     async def check_health(self) -> None:
-        if self._service.failure:
-            raise self._service.failure
+        self._service.check()
         if not self._leases and self._service.link and not self._service.link.alive:
             raise RuntimeError("the colocated drafter has failed")
 
@@ -77,7 +106,13 @@ class Target:
         self._service.report_soon()
 
     async def _ask_router(self, load: Load) -> Plans:
-        ready = self._leases is None or self._service.link is not None
-        replica = describe("target", self._service.requests, ready, self._followers)
+        service, metrics = self._service, []
+        if time.monotonic() - self._collected_at > HEARTBEAT_SECONDS:
+            self._collected_at, metrics = time.monotonic(), service.collect()
+        ready = self._leases is None or service.link is not None
+        details = self._place | service.details
+        replica = describe(
+            "target", service.requests, ready=ready, details=details, metrics=metrics
+        )
         plans: Plans = await call(self._router.plan, replica, load)
         return plans

@@ -63,6 +63,7 @@ class Options(Fields):
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
         default_factory=list, max_length=64
     )
+    cache_salt: str = Field("", max_length=1024)
     ignore_eos: bool = False
     speculation: Speculation = Speculation()
     return_token_ids: bool = False

@@ -41,7 +41,7 @@ class Tokenizer:
         )
         return list(encoding.ids)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], reply: bool = True) -> str:
         """The prompt for the assistant's next turn. It holds its own special tokens."""
         if self._template is None:
             raise PacelineError("this model has no chat template; send a plain completion instead")
@@ -49,7 +49,7 @@ class Tokenizer:
             rendered = render_jinja_template(
                 [[dict(message) for message in messages]],
                 chat_template=self._template,
-                add_generation_prompt=True,
+                add_generation_prompt=reply,
                 **self._variables,
             )
         except (TemplateError, TypeError, ValueError) as error:
@@ -60,6 +60,15 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def spell(self, token: int) -> str:
+        """One token alone, even a special one."""
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character belongs to the token that completes it."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._tokenizer, token) or "" for token in ids]
 
     def stream(self, after: int) -> Callable[[int], str | None]:
         """A function from each next token to its text, or to None in the middle of a character."""

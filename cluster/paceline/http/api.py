@@ -1,36 +1,36 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import pydantic_core
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from paceline.errors import TooLarge, Unavailable
+from paceline.errors import TooLarge
 from paceline.frontend.frontend import Frontend
-from paceline.http.bodies import Body, ChatBody, CompletionBody
+from paceline.frontend.options import Fields
+from paceline.http.access import RequireKey
+from paceline.http.bodies import Body, ChatBody, CompletionBody, DetokenizeBody
 from paceline.http.errors import error_response
+from paceline.http.operations import Cluster, operation_routes
+from paceline.http.page import page_routes
 from paceline.http.replies import ChatReply, Json, TextReply
 from paceline.http.streaming import EventStream
-from paceline.router.router import Replica
 from paceline_workers.errors import PacelineError
 
 MAX_BODY_BYTES = 8 * 2**20
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=Fields)
 
 
-class Cluster(Protocol):
-    async def replicas(self) -> list[Replica]: ...
-
-    def healthy(self) -> bool: ...
-
-
-def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None) -> FastAPI:
+def create_app(
+    frontend: Frontend, cluster: Cluster, api_key: str | None = None, origins: Sequence[str] = ()
+) -> FastAPI:
     model = frontend.models.name
     card = {
         "id": model,
@@ -40,28 +40,29 @@ def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None)
         "max_model_len": frontend.models.max_model_len,
     }
 
-    async def authorise(request: Request) -> None:
-        given = request.headers.get("Authorization", "").encode("latin-1")
-        if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
-            raise HTTPException(401, "the API key is missing or wrong")
-
-    async def respond(kind: type[TextReply], prompt: list[int], body: Body) -> Response:
-        reply = kind(model, frontend.start(prompt, body, body.default_max_tokens), body)
+    async def respond(
+        kind: type[TextReply], prompt: list[int], body: Body, marks: Sequence[int] = ()
+    ) -> Response:
+        reply = kind(model, frontend.start(prompt, body, body.default_max_tokens, marks), body)
         if not body.stream:
             return JSONResponse(reply.whole(await reply.completion.whole()))
         deltas = reply.completion.deltas()
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
         return EventStream(reply, await anext(deltas), deltas, include_usage)
 
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
+    v1 = APIRouter(prefix="/v1")
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = await _read_body(request, ChatBody)
         messages = [message.model_dump() for message in body.messages]
-        return await respond(
-            ChatReply, await asyncio.to_thread(frontend.chat_prompt, messages), body
-        )
+
+        def tokenise() -> tuple[list[int], list[int]]:
+            prompt = frontend.chat_prompt(messages)
+            return prompt, frontend.chat_marks(messages, prompt)
+
+        prompt, marks = await asyncio.to_thread(tokenise)
+        return await respond(ChatReply, prompt, body, marks)
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -80,26 +81,25 @@ def create_app(frontend: Frontend, cluster: Cluster, api_key: str | None = None)
         frontend.check_model(name)
         return card
 
-    @v1.get("/cluster")
-    async def replicas() -> Json:
-        listing: Json = {"targets": [], "drafters": []}
-        for each in await cluster.replicas():
-            entry = {"id": each.id, "node": each.node, "pid": each.pid, "requests": each.requests}
-            ranks = {"rank_pids": [each.pid, *each.follower_pids]} if each.role == "target" else {}
-            listing[f"{each.role}s"].append(entry | ranks)
-        return listing
-
     app = FastAPI(openapi_url=None)
-    app.include_router(v1)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Json:
+        body, tokenizer = await _read_body(request, DetokenizeBody), frontend.tokenizer
+        frontend.check_model(body.model)
+        frontend.check_ids("tokens", body.tokens)
+        pieces = tokenizer.pieces(body.tokens)
+        spelt = {"pieces": pieces, "token_strs": list(map(tokenizer.spell, body.tokens))}
+        return {"prompt": "".join(pieces)} | (spelt if body.return_token_strs else {})
+
+    for routes in (v1, operation_routes(cluster), page_routes()):
+        app.include_router(routes)
     for kind in (PacelineError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
-
-    @app.get("/health")
-    async def health() -> Json:
-        if not cluster.healthy():
-            raise Unavailable("the replicas are not ready")
-        return {"status": "ok"}
-
+    if api_key:
+        app.add_middleware(RequireKey, api_key)
+    if origins:  # Added last, it runs first: a browser's preflight has no key.
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

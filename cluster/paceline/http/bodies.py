@@ -117,3 +117,9 @@ class CompletionBody(Body):
                 "must be a string or a list of token ids; batches are not supported yet"
             )
         return prompt
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: list[int]
+    return_token_strs: bool = False

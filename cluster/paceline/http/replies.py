@@ -51,16 +51,16 @@ class TextReply:
         return choice | {"token_ids": delta.token_ids} if self._options.return_token_ids else choice
 
     def _usage(self) -> Json:
-        prompt, output = len(self.completion.request.prompt), self.completion.token_count
+        prompt, output = len(self.completion.request.prompt), self.completion.account.tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": self.completion.account.cached_tokens},
         }
 
     def _speculation(self) -> Json:
-        rounds = self.completion.rounds
+        rounds = self.completion.account.rounds
         summary: Json = {
             "rounds": len(rounds),
             "drafted": sum(len(each.tokens) for each in rounds),
@@ -84,5 +84,5 @@ class ChatReply(TextReply):
         return {"message": {"role": "assistant", "content": text}}
 
     def _chunk_content(self, delta: Delta) -> Json:
-        first = self.completion.token_count == len(delta.token_ids)
+        first = self.completion.account.tokens == len(delta.token_ids)
         return {"delta": ({"role": "assistant"} if first else {}) | {"content": delta.text}}

@@ -6,9 +6,11 @@ product is the row's price, and a request drafts while its nodes are worth their
 """
 
 import heapq
+import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from paceline_workers.requests import Mode, Plan
@@ -20,6 +22,8 @@ _RUNNER_UP = 0.35
 _EASY_ROUND = 0.25
 # ...from doubtful ones, where a second guess is this much likelier to be right.
 _DOUBTFUL_ROUND = 1.5
+# Two halves are never quite even, and may share their cores.
+_OVERLAP_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Demand:
     wish: Wish
     acceptance: float
     """The chance that the best draft after an accepted token is accepted too."""
+    context: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,31 @@ class Costs:
     """Seconds for a step of so many rows, at two or more sizes starting with 1."""
     draft: float
     """Seconds that drafting for one request adds to a step."""
+    per_key: float = 0.0
+    """Seconds that a row adds for each position of its request's context."""
+    parallel: bool = False
+    """Whether the drafter can work while the target does."""
+
+    def round(self, rows: int, keys: int, drafting: int) -> float:
+        """Seconds for every request to have a turn, with overlap if that is quicker."""
+        whole = self.step(rows) + keys * self.per_key + drafting * self.draft
+        return min(whole, self.overlapped(rows, keys, drafting))
+
+    def overlapped(self, rows: int, keys: int, drafting: int) -> float:
+        """Two steps of half the batch, each of which reads all the weights."""
+        if not self.parallel or drafting < 2:
+            return math.inf
+        verifying = 2 * self.step(-(-rows // 2)) + keys * self.per_key
+        return _OVERLAP_MARGIN * max(verifying, drafting * self.draft)
+
+    @cached_property
+    def _curve(self) -> tuple[list[int], list[float]]:
+        sizes = sorted(self.steps)
+        return sizes, list(accumulate((self.steps[size] for size in sizes), max))
 
     def step(self, rows: int) -> float:
         """Piecewise linear, and continuing the last piece."""
-        sizes = sorted(self.steps)
-        seconds = list(accumulate((self.steps[size] for size in sizes), max))
+        sizes, seconds = self._curve
         high = min(bisect_right(sizes, rows), len(sizes) - 1)
         slope = (seconds[high] - seconds[high - 1]) / (sizes[high] - sizes[high - 1])
         return seconds[high - 1] + slope * (rows - sizes[high - 1])
@@ -96,6 +121,16 @@ def choose_plans(costs: Costs, demands: Sequence[Demand]) -> list[Plan]:
     return plans
 
 
+def overlap_pays(costs: Costs, demands: Sequence[Demand]) -> bool:
+    counts = _share_rows(costs, demands)[0]
+    load = len(demands) + sum(counts), _keys(demands, counts), sum(map(bool, counts))
+    return costs.overlapped(*load) == costs.round(*load)
+
+
+def _keys(demands: Sequence[Demand], counts: Sequence[int]) -> int:
+    return sum(demand.context * (1 + count) for demand, count in zip(demands, counts, strict=True))
+
+
 def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], float]:
     """The drafts for each request in an average round, and the tokens per second that they give."""
     counts, offers, tokens = [], [], float(len(demands))
@@ -111,12 +146,13 @@ def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], flo
         offers += [(value, index) for value in values[owed:MAX_CHOSEN_BUDGET]]
 
     rows, drafting = len(demands) + sum(counts), sum(map(bool, counts))
-    best = (counts.copy(), tokens / (costs.step(rows) + drafting * costs.draft))
+    keys = _keys(demands, counts)
+    best = (counts.copy(), tokens / costs.round(rows, keys, drafting))
     for value, index in sorted(offers, reverse=True):
         drafting += not counts[index]
         counts[index] += 1
-        rows, tokens = rows + 1, tokens + value
-        rate = tokens / (costs.step(rows) + drafting * costs.draft)
+        rows, keys, tokens = rows + 1, keys + demands[index].context, tokens + value
+        rate = tokens / costs.round(rows, keys, drafting)
         if rate > best[1]:
             best = (counts.copy(), rate)
         elif rate < 0.7 * best[1]:
@@ -126,7 +162,8 @@ def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], flo
 
 def _priced_plan(costs: Costs, demand: Demand, count: int, other_rows: int, rate: float) -> Plan:
     """Leave room for an easy round, and let the prices stop the drafter in the others."""
-    steps = [costs.step(other_rows + extra) for extra in range(MAX_CHOSEN_BUDGET + 1)]
+    attending = costs.per_key * demand.context
+    steps = [costs.step(other_rows + n) + n * attending for n in range(MAX_CHOSEN_BUDGET + 1)]
     prices = list(accumulate(((after - before) * rate for before, after in pairwise(steps)), max))
     miss = 1 - demand.acceptance
     easy = node_values(1 - _EASY_ROUND * miss, branching=False, count=MAX_CHOSEN_BUDGET)

@@ -4,28 +4,35 @@ It keeps nothing but the latest reports, so a new router is up to date within a 
 """
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from paceline.router.policy import Costs, Demand, Wish, choose_plans
+from prometheus_client.metrics_core import Metric
+
+from paceline.router.affinity import Candidate, choose_target
+from paceline.router.policy import Costs, Demand, Wish, choose_plans, overlap_pays
 from paceline_workers.requests import Plan
 
+Role = Literal["target", "drafter", "ingress", "router"]
+
 HEARTBEAT_SECONDS = 1.0
-_GONE_AFTER_SECONDS = 5.0
+_SUSPECT_AFTER_SECONDS, _GONE_AFTER_SECONDS = 3.0, 5.0
 
 
 @dataclass(frozen=True)
 class Replica:
-    role: Literal["target", "drafter"]
+    role: Role
     id: str
     node: str
     pid: int
     requests: int
     ready: bool = True
     """A target is not ready until it has reached a drafter, if it is to have one."""
-    follower_pids: tuple[int, ...] = ()
-    """Of a target's further ranks."""
+    details: Mapping[str, object] = field(default_factory=dict)
+    """More for `/v1/cluster` to show."""
+    metrics: Sequence[Metric] = ()
+    """Empty if the last ones sent are recent enough."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Load:
     max_num_seqs: int
     acceptance: float
     """Over all of the replica's recent requests."""
+    landmarks: Sequence[bytes] = ()
+    """Of the prefixes that it has cached."""
 
 
 @dataclass(frozen=True)
@@ -43,32 +52,56 @@ class Plans:
     by_request: Mapping[str, Plan]
     newcomer: Plan
     """What the next request starts with, so that it never waits for the router."""
+    overlap: bool = False
 
 
 def plan_load(load: Load) -> Plans:
     running = dict(list(load.demands.items())[: load.max_num_seqs])
     demands = list(running.values())
     plans = choose_plans(load.costs, demands) if demands else []
+    overlap = load.costs.parallel and len(demands) > 1 and overlap_pays(load.costs, demands)
     joined = [*demands[: load.max_num_seqs - 1], Demand(Wish(), load.acceptance)]
-    return Plans(dict(zip(running, plans, strict=True)), choose_plans(load.costs, joined)[-1])
+    return Plans(
+        dict(zip(running, plans, strict=True)), choose_plans(load.costs, joined)[-1], overlap
+    )
 
 
 class Router:
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, Replica]] = {}
+        self._targets: dict[str, Candidate] = {}
         self._informed_at = time.monotonic() + _GONE_AFTER_SECONDS
 
     async def report(self, replica: Replica) -> None:
+        if not replica.metrics and replica.id in self._reports:
+            replica = replace(replica, metrics=self._reports[replica.id][1].metrics)
         self._reports[replica.id] = (time.monotonic(), replica)
 
     async def plan(self, replica: Replica, load: Load) -> Plans:
         await self.report(replica)
+        self._targets[replica.id] = Candidate(
+            replica.requests, load.max_num_seqs, set(load.landmarks)
+        )
         return plan_load(load)
 
-    async def replicas(self) -> list[Replica] | None:
+    async def route(self, landmarks: Sequence[bytes], avoid: Collection[str]) -> str | None:
+        """The target for a request, which is counted there until that target next reports."""
+        oldest = time.monotonic() - _SUSPECT_AFTER_SECONDS
+        live = {name for name, (at, _) in self._reports.items() if at > oldest} - set(avoid)
+        chosen = choose_target({k: v for k, v in self._targets.items() if k in live}, landmarks)
+        if chosen:
+            self._targets[chosen] = self._targets[chosen]._replace(
+                requests=self._targets[chosen].requests + 1
+            )
+        return chosen
+
+    async def replicas(self, metrics: bool = False) -> list[Replica] | None:
         """None while this router is too young to have heard from them all."""
         if time.monotonic() < self._informed_at:
             return None
         oldest = time.monotonic() - _GONE_AFTER_SECONDS
         self._reports = {key: seen for key, seen in self._reports.items() if seen[0] > oldest}
-        return [replica for _, replica in self._reports.values()]
+        self._targets = {key: each for key, each in self._targets.items() if key in self._reports}
+        return [
+            each if metrics else replace(each, metrics=()) for _, each in self._reports.values()
+        ]

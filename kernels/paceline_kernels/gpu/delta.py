@@ -15,7 +15,7 @@ from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import DeltaNet
 
-_BLOCK_V = 32
+_BLOCK_V = 16  # At 32, a block of the state spills out of the registers.
 
 
 @kernel

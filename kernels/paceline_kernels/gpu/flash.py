@@ -69,7 +69,11 @@ class FlashAttention(TritonAttention):
         return out
 
     def _cached_part(self, queries: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """A sequence with nothing cached gets the one key that FlashAttention needs, unweighted."""
         starts, cached = layout.by_segment.starts, layout.by_segment.cached
+        row = torch.arange(layout.rows, dtype=torch.int32, device=queries.device)
+        segment = torch.bucketize(row, starts[1:-1], right=True)
+        empty, cached = cached[segment, None] == 0, cached.clamp(min=1)
         if self._takes_lengths:
             out, log_sums = self._flash.flash_attn_varlen_func(
                 **self._varlen(queries, layout),
@@ -77,8 +81,7 @@ class FlashAttention(TritonAttention):
                 causal=False,
                 return_softmax_lse=True,
             )
-            return out, log_sums.T
-        row = torch.arange(layout.rows, dtype=torch.int32, device=queries.device)
+            return out, log_sums.T.masked_fill(empty, -torch.inf)
         batched = queries[(starts[:-1, None] + row[: layout.longest]).clamp(max=layout.rows - 1)]
         out, log_sums = self._flash.flash_attn_with_kvcache(
             *(batched, *self._paged),
@@ -87,9 +90,8 @@ class FlashAttention(TritonAttention):
             causal=False,
             return_softmax_lse=True,
         )
-        segment = torch.bucketize(row, starts[1:-1], right=True)
         offset = (row - starts[segment]).clamp(max=layout.longest - 1)
-        return out[segment, offset], log_sums[segment, :, offset]
+        return out[segment, offset], log_sums[segment, :, offset].masked_fill(empty, -torch.inf)
 
     def _varlen(self, queries: Tensor, layout: Layout) -> dict[str, object]:
         """By keyword, since the two modules order them differently."""

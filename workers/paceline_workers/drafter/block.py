@@ -3,23 +3,34 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from paceline_kernels.layout import Layout, Segment, chain
+from paceline_kernels.layout import PAGE_SIZE, Layout, Segment, chain
 from paceline_kernels.noise import noise_key
-from paceline_workers.drafter.tree import Guess, Path, Source
+from paceline_workers.drafter.tree import Guess, Path
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.heads import Head, Node
 from paceline_workers.paging import PagePool
+from paceline_workers.prefixes import PrefixKeys
 
 # Guesses kept for each node even at a small budget, since lookup may promote a lower one.
 _MIN_GUESSES = 8
 
 
-@dataclass
+class Guesser(Protocol):
+    """A source of guesses for one request's tree."""
+
+    def __call__(self, path: Path, min_chance: float, /) -> Sequence[Guess]: ...
+
+    def confidence(self, path: Path) -> float | None:
+        """What a confidence head says of the best guess after a path."""
+
+
+@dataclass(eq=False)
 class Context:
     """The target's features of one request, as keys and values."""
 
@@ -27,6 +38,7 @@ class Context:
     length: int = 0
     whole: bool = True
     """False once a position did not fit. Such a context is never read again."""
+    keys: PrefixKeys = field(default_factory=PrefixKeys)
 
 
 Wanted = tuple[Context, int, Ask]
@@ -55,6 +67,18 @@ class BlockDrafter:
                 context.length += rows
         if segments:
             self.store(torch.cat(pieces), segments)
+        for context, features in additions:
+            whole = min(context.length // PAGE_SIZE, len(context.keys), len(context.pages))
+            first = max(0, context.length - len(features)) // PAGE_SIZE
+            self.pool.publish(context.pages, context.keys, range(first, whole))
+
+    def reuse(self, context: Context, limit: int) -> int:
+        """Start a new context from cached pages. Returns its length."""
+        if context.whole and not context.pages:
+            keys = context.keys[: max(limit, 0) // PAGE_SIZE]
+            self.pool.share(context.pages, keys[: self.pool.known(keys)])
+            context.length = len(context.pages) * PAGE_SIZE
+        return context.length
 
     def store(self, features: Tensor, segments: Sequence[Segment]) -> None:
         self.model.extend_context(features, Layout(segments, self.model.backend.device))
@@ -66,7 +90,7 @@ class BlockDrafter:
         self.pool.release(context.pages)
         context.whole = False
 
-    def run(self, requests: Sequence[Wanted]) -> Sequence[Source]:
+    def run(self, requests: Sequence[Wanted]) -> Sequence[Guesser]:
         """One pass over a block for each context and its anchor."""
         config = self.model.config
         segments = [Segment(c.pages, c.length, chain(config.block_size)) for c, _, _ in requests]
@@ -99,6 +123,7 @@ class Block:
         self._drafter, self._hidden, self._logits = drafter, hidden, logits
         self._anchor, self._start, self._ask = anchor, start, ask
         self._by_depth: dict[int, list[Guess]] = {}
+        self._confidences: dict[Path, float] = {}
         self._states: dict[Path, Tensor] = {}
 
     def __call__(self, path: Path, min_chance: float) -> list[Guess]:
@@ -109,9 +134,17 @@ class Block:
             if depth not in self._by_depth:
                 self._by_depth[depth] = self._rank(self._logits[depth], depth)
             return self._by_depth[depth]
-        if min_chance and head.confidence(self.node(path)).item() < min_chance:
+        if min_chance and (self.confidence(path) or 1) < min_chance:
             return []
         return self._rank(self.corrected(head, path)[0], depth)
+
+    def confidence(self, path: Path) -> float | None:
+        head = self._drafter.model.head
+        if not (head and head.confident and len(path) < self._logits.shape[0]):
+            return None
+        if path not in self._confidences:
+            self._confidences[path] = head.confidence(self.node(path)).item()
+        return self._confidences[path]
 
     def node(self, path: Path) -> Node:
         """The place of the draft that follows a path."""

@@ -17,8 +17,8 @@ from torch import Tensor
 from paceline_kernels.graphs import ROW_BUCKETS, Graphs, Outputs, bucket, power_of_two, to_host
 from paceline_kernels.layout import Layout, Segment, StaticLayout, chain, pages_for
 from paceline_kernels.noise import noise_key, pack_noise
-from paceline_workers.drafter.block import BlockDrafter, Context, Wanted
-from paceline_workers.drafter.tree import Guess, Path, Source
+from paceline_workers.drafter.block import BlockDrafter, Context, Guesser, Wanted
+from paceline_workers.drafter.tree import Guess, Path
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.heads import Head, Node
@@ -59,7 +59,8 @@ class DeviceDrafter(BlockDrafter):
             context = Context()
             self.extend([(context, torch.zeros(rows, self.feature_width))])
             for count in (1, 2, 4, 8, 16) if context.whole and rows == 1 else ():
-                self.run([(context, 0, Ask(True, _WIDTHS[0], 1, (), 1.0, 0))] * count)
+                for width in _WIDTHS[: 3 if count == 1 else 1]:
+                    self.run([(context, 0, Ask(True, width, 1, (), 1.0, 0))] * count)
             self.release(context)
 
     def store(self, features: Tensor, segments: Sequence[Segment]) -> None:
@@ -74,7 +75,7 @@ class DeviceDrafter(BlockDrafter):
             )
         graphs.run(rows, [Layout(segments, _HOST, rows).packed[: 5 * rows], features])
 
-    def run(self, requests: Sequence[Wanted]) -> Sequence[Source]:
+    def run(self, requests: Sequence[Wanted]) -> Sequence[Guesser]:
         width = bucket(max(ask.budget for _, _, ask in requests), _WIDTHS) or _WIDTHS[-1]
         rows_each = max(
             self.model.config.block_size, min(width, _MAX_BEAM) if self.model.head else 1
@@ -84,9 +85,7 @@ class DeviceDrafter(BlockDrafter):
         # Joined on the device, since a graph's next replay overwrites its outputs.
         parts = [[x[: len(group)].clone() for x in self._search(group, width)] for group in groups]
         fields = [torch.cat(each) if groups[1:] else each[0] for each in zip(*parts, strict=True)]
-        return [
-            _Beam(*each).guesses for each in zip(*(x.numpy() for x in to_host(fields)), strict=True)
-        ]
+        return [_Beam(*each) for each in zip(*(x.numpy() for x in to_host(fields)), strict=True)]
 
     def _search(self, requests: Sequence[Wanted], width: int) -> Outputs:
         graphs, device = self._blocks, self.model.backend.device
@@ -158,7 +157,8 @@ class DeviceDrafter(BlockDrafter):
             logits, state = head.correct(node, state)
             tokens, chances = (x.view(count, beam, -1) for x in self._rank(logits, noise, width))
             reach, kept = (reach + chances).flatten(1).topk(beam)
-            levels.append((tokens, chances, kept, head.confidence(node).view(count, beam)))
+            confidences = [head.confidence(node).view(count, beam)] if head.confident else []
+            levels.append((tokens, chances, kept, *confidences))
             parents = (kept // tokens.shape[2])[..., None]
             state = state.view(count, beam, -1).take_along_dim(parents, dim=1).flatten(0, 1)
             previous, reach = tokens.flatten(1).gather(1, kept).flatten(), reach[..., None]
@@ -179,18 +179,27 @@ class _Beam(NamedTuple):
     log_chances: np.ndarray[Any, Any]
     kept: np.ndarray[Any, Any] | None = None
     """[depth, place in the next beam]: which (place, rank) it continues, as a flat index."""
-    confidence: np.ndarray[Any, Any] | None = None
+    confidences: np.ndarray[Any, Any] | None = None
 
-    def guesses(self, path: Path, min_chance: float) -> list[Guess]:
+    def __call__(self, path: Path, min_chance: float) -> list[Guess]:
         depth = len(path)
         if depth >= len(self.tokens) or (place := self._place(path)) is None:
             return []
-        if self.confidence is not None and self.confidence[depth, place] < min_chance:
+        if (self.confidence(path) or 1) < min_chance:
             return []
         guesses = map(
             Guess, self.tokens[depth, place].tolist(), self.log_chances[depth, place].tolist()
         )
         return [guess for guess in guesses if guess.log_chance > -math.inf]
+
+    def confidence(self, path: Path) -> float | None:
+        if self.confidences is None or len(path) >= len(self.tokens):
+            return None
+        return (
+            None
+            if (place := self._place(path)) is None
+            else float(self.confidences[len(path), place])
+        )
 
     def _place(self, path: Path) -> int | None:
         place = 0

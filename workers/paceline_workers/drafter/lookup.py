@@ -1,11 +1,13 @@
 """The lookup drafter: a request's earlier tokens predict its next ones. It needs no training."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 
 from paceline_workers.drafter.tree import Guess, Path
 
 MAX_MATCH = 16
+MAX_TOKEN = sys.maxunicode
 
 
 class Lookup:
@@ -14,9 +16,11 @@ class Lookup:
     def __init__(self) -> None:
         self._text = ""
 
-    @property
-    def last(self) -> int:
-        return ord(self._text[-1])
+    def __len__(self) -> int:
+        return len(self._text)
+
+    def tokens(self, begin: int, end: int | None = None) -> list[int]:
+        return list(map(ord, self._text[begin:end]))
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += "".join(map(chr, tokens))

@@ -13,4 +13,7 @@ def to_bytes(features: Tensor) -> bytes:
 def from_bytes(data: bytes, kind: FeatureType, width: int) -> Tensor:
     if not data:
         return torch.empty(0, width)
-    return torch.frombuffer(bytearray(data), dtype=getattr(torch, kind)).view(-1, width)
+    dtype = getattr(torch, kind)
+    if len(data) % (width * dtype.itemsize):
+        raise ValueError("the features are not whole rows")
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(-1, width)

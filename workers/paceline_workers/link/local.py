@@ -16,7 +16,7 @@ class LocalLink:
 
     def send(self, request: DraftRequest) -> None:
         try:
-            self._reply = self.engine.answer(self, request)
+            (self._reply,) = self.engine.answer([self.engine.accept(self, request)])
         except Exception:
             # As over a socket: the target goes on without this drafter.
             logger.exception("The drafter failed")

@@ -37,6 +37,9 @@ class Update(NamedTuple):
     features: bytes
     """Raw rows for the next positions. With an `ask`, they end just before the anchor."""
     ask: Ask | None
+    reuse: int = 0
+    """In a first update: take up to this many positions from the prefix cache, and say how many."""
+    cache_salt: str = ""
 
 
 class DraftRequest(NamedTuple):
@@ -50,6 +53,8 @@ class DraftRequest(NamedTuple):
 class DraftReply(NamedTuple):
     round: int
     drafts: dict[str, Draft]
+    reused: dict[str, int] = {}  # noqa: RUF012 - never changed
+    seconds: float = 0.0
 
 
 class Link(Protocol):

@@ -6,10 +6,12 @@ import selectors
 import socket
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pydantic import TypeAdapter
 
-from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.engine import Accepted, DrafterEngine
 from paceline_workers.link.messages import DraftRequest
 from paceline_workers.link.wire import MAX_FRAME_BYTES, Connection, Lease, decode
 
@@ -48,11 +50,16 @@ class DraftServer:
 
     def _serve(self) -> None:
         while not self._stopping:
+            waiting: dict[Connection, Accepted] = {}
             for key, _ in self._selector.select(timeout=0.25):
-                if key.data:
-                    self._attend(key.data)
-                else:
+                if not key.data:
                     self._accept()
+                    continue
+                with self._guarded(key.data):
+                    if message := self._read(key.data):
+                        waiting[key.data] = message
+            if waiting:
+                self._answer(waiting)
             for connection, deadline in list(self._strangers.items()):
                 if time.monotonic() > deadline:
                     self._drop(connection)
@@ -70,29 +77,51 @@ class DraftServer:
         self._strangers[connection] = time.monotonic() + _STRANGER_SECONDS
         self._selector.register(connection.socket, selectors.EVENT_READ, connection)
 
-    def _attend(self, connection: Connection) -> None:
-        """Whatever goes wrong ends this connection alone; its target will open another."""
+    @contextmanager
+    def _guarded(self, *connections: Connection) -> Iterator[None]:
+        """Whatever goes wrong ends these connections alone; their targets will open others."""
         try:
-            connection.pump()
-            while (frame := connection.next_frame()) is not None:
-                connection.send(self._answer(connection, frame))
-            writing = selectors.EVENT_WRITE if connection.unsent else 0
-            self._selector.modify(connection.socket, selectors.EVENT_READ | writing, connection)
+            yield
         except Exception as error:
-            if not isinstance(error, OSError) and connection not in self._strangers:
-                logger.exception("Closing a link after a message that could not be answered")
-            self._drop(connection)
+            if not isinstance(error, OSError) and connections[0] not in self._strangers:
+                logger.warning("Closing a link whose message could not be answered: %r", error)
+            for connection in connections:
+                self._drop(connection)
 
-    def _answer(self, connection: Connection, frame: bytes) -> object:
-        if connection not in self._strangers:
-            return self.engine.answer(connection, decode(_REQUEST, frame))
+    def _read(self, connection: Connection) -> Accepted | None:
+        connection.pump()
+        frame = connection.next_frame()
+        if frame is not None and connection in self._strangers:
+            self._admit(connection, frame)
+            frame = connection.next_frame()
+        if frame is not None and connection.next_frame() is not None:
+            raise ValueError("a second message came before the answer to the first")
+        self._send(connection)
+        return None if frame is None else self.engine.accept(connection, decode(_REQUEST, frame))
+
+    def _answer(self, waiting: dict[Connection, Accepted]) -> None:
+        """All that has arrived, from however many targets, is one batch."""
+        replies = []
+        with self._guarded(*waiting):
+            replies = self.engine.answer(list(waiting.values()))
+        for connection, reply in zip(waiting, replies, strict=False):
+            with self._guarded(connection):
+                self._send(connection, reply)
+
+    def _send(self, connection: Connection, *messages: object) -> None:
+        for message in messages:
+            connection.send(message)
+        writing = selectors.EVENT_WRITE if connection.unsent else 0
+        self._selector.modify(connection.socket, selectors.EVENT_READ | writing, connection)
+
+    def _admit(self, connection: Connection, frame: bytes) -> None:
         secret, _, holder = decode(_TICKET, frame).partition(":")
         if not secrets.compare_digest(secret.encode(), self._secret.encode()):
             raise PermissionError("wrong ticket")
         del self._strangers[connection]
         self._holders[connection] = holder
         connection.max_frame_bytes = MAX_FRAME_BYTES
-        return True
+        connection.send(True)
 
     def _drop(self, connection: Connection) -> None:
         self._strangers.pop(connection, None)

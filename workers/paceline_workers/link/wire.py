@@ -47,7 +47,7 @@ class Connection:
         """Move what bytes can be moved. Raises OSError once the other end has gone."""
         self._write()
         try:
-            data = self.socket.recv(2**16)
+            data = self.socket.recv(2**20)
         except BlockingIOError:
             return
         if not data:

@@ -20,6 +20,7 @@ class Collective:
         store = groups.FileStore(str(folder / "store"), size)
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # It polls the store for ever.
             self._group = groups.ProcessGroupNCCL(store, rank, size, _TIMEOUT)
         else:
             options = groups.ProcessGroupGloo._Options()

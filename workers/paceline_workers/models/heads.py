@@ -28,6 +28,8 @@ class Node(NamedTuple):
 class Head(ABC):
     start: Tensor
     """[1, width]: the state before the anchor."""
+    confident = False
+    """Whether it has a confidence head."""
 
     @abstractmethod
     def correct(self, node: Node, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,7 +48,8 @@ class MarkovHead(Head):
         if self._kind != "vanilla":
             mixer = "gate_proj" if self._kind == "gated" else "joint_proj"
             self._mix = build.linear([f"markov_head.{mixer}"])
-        if described.enable_confidence_head:
+        self.confident = described.enable_confidence_head
+        if self.confident:
             self._confidence = build.linear([heads.CONFIDENCE])
         self.start = build.backend.activations(torch.zeros(1, described.markov_rank))
 
@@ -61,7 +64,7 @@ class MarkovHead(Head):
         return self._to_logits(message, node.base_logits.clone()), state
 
     def confidence(self, node: Node) -> Tensor:
-        if not self._described.enable_confidence_head:
+        if not self.confident:
             return super().confidence(node)
         seen = node.hidden
         if self._described.confidence_head_with_markov:

@@ -94,6 +94,14 @@ class TargetModel:
         for recurrence in self._recurrences:
             recurrence.commit(layout, leaves)
 
+    def copy_seat(self, source: int, destination: int) -> None:
+        for recurrence in self._recurrences:
+            for held in (recurrence.states, recurrence.tails):
+                held[destination] = held[source]
+        for side in (self.rings.keys, self.rings.values) if self._ring_pages else ():
+            rings = side.unflatten(1, (-1, self._ring_pages))
+            rings[:, destination] = rings[:, source]
+
     def _add(self, sublayer: Sublayer, residual: Tensor, layout: Layout) -> Tensor:
         if not self._group:
             return sublayer(residual, layout, residual)

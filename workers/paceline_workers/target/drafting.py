@@ -1,168 +1,107 @@
 """The target's side of drafting: keep drafters up to date, and wait only as long as is wise."""
 
 import logging
+import math
 import time
-from dataclasses import dataclass, field
 
-from paceline_workers.link.features import to_bytes
-from paceline_workers.link.messages import (
-    NO_DRAFT,
-    Ask,
-    Draft,
-    DraftRequest,
-    FeatureType,
-    Link,
-    Update,
-)
+from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.peer import Peer
+from paceline_workers.target.scheduler import Batch
 from paceline_workers.target.sequence import Sequence
+from paceline_workers.target.tally import Tally
 
 logger = logging.getLogger(__name__)
-
-DEAD_AFTER_SECONDS = 5.0
-# A message carries at most this much of the features, so that a long prompt goes in pieces.
-PIECE_BYTES = 4 * 2**20
-
-
-@dataclass
-class _Progress:
-    """How much of a sequence a drafter has been sent."""
-
-    tokens: int = 0
-    features: int = 0
-
-
-@dataclass
-class _Peer:
-    """One drafter. At most one message is unanswered, so a slow drafter builds no backlog."""
-
-    link: Link
-    feature_type: FeatureType
-    sequences: dict[Sequence, _Progress] = field(default_factory=dict)
-    released: list[str] = field(default_factory=list)
-    round: int = 0
-    sent_at: float | None = None
-
-    def send(self, updates: list[Update]) -> None:
-        self.round += 1
-        self.sent_at = time.monotonic()
-        self.link.send(DraftRequest(self.round, self.released, updates, self.feature_type))
-        self.released = []
-
-    def flush(self) -> None:
-        if self.released and self.wait(deadline=0) is not None:
-            self.send([])
-
-    def wait(self, deadline: float) -> dict[str, Draft] | None:
-        """The drafts that answer the last message; None if it is still unanswered at `deadline`."""
-        while self.sent_at is not None:
-            dead_at = self.sent_at + DEAD_AFTER_SECONDS
-            reply = self.link.receive(max(0.0, min(deadline, dead_at) - time.monotonic()))
-            if reply is None:
-                if time.monotonic() >= dead_at:
-                    self.link.close()
-                return None
-            if reply.round == self.round:
-                self.sent_at = None
-                return reply.drafts
-        return {}
 
 
 class Drafting:
     def __init__(self, features: FeatureStore, vocab_size: int) -> None:
-        self._features = features
-        self._vocab_size = vocab_size
-        self._peers: dict[Link, _Peer] = {}
+        self.overlap = False
+        """Whether half of the drafting requests sit each step out, to be drafted for meanwhile."""
+        self.tally = Tally()
+        self._features, self._vocab_size = features, vocab_size
+        self._peers: dict[Link, Peer] = {}
+
+    @property
+    def drafter_seconds(self) -> float:
+        return max((peer.seconds for peer in self._peers.values()), default=0.0)
 
     def attach(self, sequence: Sequence, link: Link) -> None:
         """Draft for a sequence over this link from now on. A new drafter starts from nothing."""
-        peer = self._peers.setdefault(link, _Peer(link, self._features.type))
+        peer = self._peers.setdefault(
+            link, Peer(link, self._features, self._vocab_size, self.tally)
+        )
         if sequence not in peer.sequences:
             self.release(sequence)
-            peer.sequences[sequence] = _Progress()
+            peer.attach(sequence)
 
     def release(self, sequence: Sequence) -> None:
         for peer in self._peers.values():
-            progress = peer.sequences.pop(sequence, None)
-            if progress and progress.tokens:
-                peer.released.append(sequence.id)
+            peer.release(sequence)
 
     def flush(self) -> bool:
         """Between steps, tell drafters what to forget. Returns whether any has yet to be told."""
         for peer in self._live_peers():
-            peer.flush()
+            if peer.released and peer.wait(deadline=0):
+                peer.send([], [])
         return any(peer.released for peer in self._peers.values())
 
-    def collect(self, sequences: list[Sequence], timeout: float) -> dict[Sequence, Draft]:
-        """Drafts for those whose plan wants one, and whose drafter answers soundly and in time."""
-        deadline = time.monotonic() + timeout
-        drafts: dict[Sequence, Draft] = {}
-        for peer in self._live_peers():
-            wanting = [s for s in sequences if s.plan.mode != "off" and s in peer.sequences]
-            drafts |= {s: NO_DRAFT for s in wanting if not (s.plan.budget and s.max_depth)}
-            drafts |= self._ask(peer, [s for s in wanting if s not in drafts], deadline)
-            peer.flush()  # In case nothing was asked, so that the releases had no message to ride.
-        return drafts
+    def collect(self, batch: Batch, timeout: float) -> dict[Sequence, Draft]:
+        """The drafts that come in time. Requests that should wait for theirs leave the batch."""
+        deadline, peers = time.monotonic() + timeout, self._live_peers()
+        served = {
+            s: p for s in batch.rounds if s.plan.mode != "off" for p in peers if s in p.sequences
+        }
+        wanting = {s: peer for s, peer in served.items() if s.plan.budget and s.max_depth}
+        now = list(wanting)
+        if self.overlap and len(now) > 1:
+            now = [s for s in now if wanting[s].has_asked(s)] or now[::2]
+        later = [s for s in wanting if s not in now]
 
-    def _ask(self, peer: _Peer, wanting: list[Sequence], deadline: float) -> dict[Sequence, Draft]:
-        drafts: dict[Sequence, Draft] = {}
-        while wanting:
-            patient = any(sequence.plan.patient for sequence in wanting)
-            # A drafter that is already late gets no more of an impatient request's time.
-            if peer.wait(float("inf") if patient else 0) is None:
+        # Every drafter is asked before any is waited for.
+        lacking = [s for s in now if wanting[s].draft(s) is None]
+        while lacking:
+            by_peer = {peer: [s for s in lacking if wanting[s] is peer] for peer in peers}
+            for peer, sequences in by_peer.items():
+                unasked = [s for s in sequences if not peer.has_asked(s)]
+                if unasked and self._wait(peer, sequences, deadline):
+                    peer.send(unasked, [])
+            lacking = [
+                sequence
+                for peer, sequences in by_peer.items()
+                if sequences and self._wait(peer, sequences, deadline)
+                for sequence in sequences
+                if peer.draft(sequence) is None
+            ]
+            # These are still catching up. They may hold up nobody else, nor outwait their patience.
+            alone = len(lacking) + len(later) == len(batch.rounds) and not batch.chunks
+            if not alone or (
+                time.monotonic() > deadline and not all(s.plan.patient for s in lacking)
+            ):
                 break
-            updates = self._updates(peer, wanting)
-            peer.send(list(updates.values()))
-            answers = peer.wait(float("inf") if patient else deadline) or {}
-            for sequence, update in updates.items():
-                if update.ask:
-                    wanting.remove(sequence)
-                    draft = answers.get(sequence.id)
-                    if draft and self._is_sound(draft, update.ask):
-                        drafts[sequence] = draft
-            if not patient and time.monotonic() > deadline:
-                break
-        return drafts
 
-    def _updates(self, peer: _Peer, sequences: list[Sequence]) -> dict[Sequence, Update]:
-        """One message's worth, those nearest to being up to date first."""
-        room = max(1, PIECE_BYTES // max(1, self._features.row_bytes))
-        updates = {}
-        for sequence in sorted(sequences, key=lambda s: s.cached - peer.sequences[s].features):
-            sent = peer.sequences[sequence]
-            end = min(sequence.cached, sent.features + room)
-            plan, sampling = sequence.plan, sequence.request.sampling
-            ask = Ask(
-                branching=plan.mode == "tree",
-                budget=plan.budget,
-                max_depth=sequence.max_depth,
-                prices=plan.prices,
-                temperature=sampling.temperature,
-                seed=sampling.seed % 2**64,
-            )
-            updates[sequence] = Update(
-                sequence.id,
-                sequence.tokens[sent.tokens :],
-                to_bytes(self._features.read(sequence, sent.features, end)),
-                ask if end == sequence.cached else None,
-            )
-            room -= end - sent.features
-            sent.tokens, sent.features = len(sequence.tokens), end
-            if not room:
-                break
-        return updates
+        behind = [sequence for sequence in lacking if sequence.plan.patient]
+        self.tally.late_drafts += len(lacking) - len(behind)
+        batch.rounds = [s for s in batch.rounds if s not in later and s not in behind]
+        for peer in peers:  # What it is sent now, it works on while the target verifies.
+            if peer.wait(deadline=0):
+                asking = [
+                    s for s in (*later, *behind) if wanting[s] is peer and not peer.has_asked(s)
+                ]
+                peer.send(
+                    asking,
+                    [s for s in batch.chunks if s.plan.mode != "off" and s in peer.sequences],
+                )
+        drafts = {s: wanting[s].draft(s) if s in wanting else NO_DRAFT for s in served}
+        return {sequence: draft for sequence, draft in drafts.items() if draft}
 
-    def _is_sound(self, draft: Draft, ask: Ask) -> bool:
-        if len(draft.tokens) > ask.budget or len(draft.parents) != len(draft.tokens) + 1:
-            return False
-        depths = [0]
-        for token, parent in zip(draft.tokens, draft.parents[1:], strict=True):
-            if not (0 <= token < self._vocab_size and 0 <= parent < len(depths)):
-                return False
-            depths.append(depths[parent] + 1)
-        return draft.parents[0] == -1 and max(depths) <= ask.max_depth
+    def _wait(self, peer: Peer, sequences: list[Sequence], deadline: float) -> bool:
+        """A drafter that is already late gets no more of an impatient request's time."""
+        patient = any(sequence.plan.patient for sequence in sequences)
+        peer.late = not peer.wait(math.inf if patient else 0 if peer.late else deadline)
+        return not peer.late
 
-    def _live_peers(self) -> list[_Peer]:
+    def _live_peers(self) -> list[Peer]:
         for link in [link for link in self._peers if not link.alive]:
             if self._peers.pop(link).sequences:
                 logger.warning(

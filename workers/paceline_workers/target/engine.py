@@ -14,8 +14,10 @@ from paceline_kernels.layout import slots_of
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.paging import PagePool
 from paceline_workers.requests import Commit, Plan, Request, Round
+from paceline_workers.target.costs import StepCosts
 from paceline_workers.target.drafting import Drafting
 from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.prefix_cache import PrefixCache
 from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
 from paceline_workers.target.verifier import Verifier
@@ -27,16 +29,24 @@ MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 class TargetEngine:
     """Not thread-safe: one thread makes every call."""
 
-    def __init__(self, verifier: Verifier, chunk_rows: int) -> None:
+    def __init__(
+        self, verifier: Verifier, chunk_rows: int, max_cached: int | None = None, snapshots: int = 0
+    ) -> None:
+        """The prefix cache keeps `max_cached` unused pages, and snapshots in the last few seats."""
         self.verifier = verifier
         self.model = model = verifier.model
-        self.scheduler = Scheduler(
-            PagePool(model.pages),
-            model.seats,
-            chunk_rows,
-            model.memory.max_rows,
-            model.memory.max_drafts,
+        pool, seats, memory = (
+            PagePool(model.pages, max_cached),
+            model.seats - snapshots,
+            model.memory,
         )
+        spare_seats = range(seats, model.seats) if memory.seat_bytes(1) else None
+        self._prefixes = PrefixCache(pool, spare_seats, verifier.copy_seat)
+        self.scheduler = Scheduler(
+            pool, self._prefixes, seats, chunk_rows, memory.max_rows, memory.max_drafts
+        )
+        self.costs: StepCosts | None = None
+        """If given, kept current by every step."""
         width = len(model.taps) * model.config.stack.hidden_size
         self.features = FeatureStore(model.pages, width, model.backend.dtype)
         self.drafting = Drafting(self.features, model.config.vocab_size)
@@ -47,9 +57,11 @@ class TargetEngine:
 
     def add(self, request: Request, plan: Plan, link: Link | None = None) -> None:
         room = self.model.positions - len(request.prompt)
-        if not (request.prompt and 0 < request.max_tokens <= room):
+        if not (request.prompt and len(request.output) < request.max_tokens <= room):
             raise ValueError("the request is empty, or does not fit the context limit")
-        sequence = self.sequences[request.id] = Sequence(request, plan, list(request.prompt))
+        sequence = self.sequences[request.id] = Sequence(
+            request, plan, [*request.prompt, *request.output]
+        )
         self.scheduler.waiting.append(sequence)
         if link and link.alive:
             self.drafting.attach(sequence, link)
@@ -71,8 +83,8 @@ class TargetEngine:
     def step(self, on_finish: Callable[[Sequence], None] | None = None) -> list[Commit]:
         """`on_finish` sees each finished sequence while its features can still be read."""
         batch = self.scheduler.schedule()
-        drafts = self._draft(batch.rounds)
-        commits = self._verify(batch, drafts)
+        drafts = self._draft(batch)
+        commits = self._verify(batch, drafts) if batch.rounds or batch.chunks else []
         for commit in commits:
             if commit.finish_reason:
                 if on_finish:
@@ -80,12 +92,14 @@ class TargetEngine:
                 self.remove(commit.request_id)
         return commits
 
-    def _draft(self, sequences: list[Sequence]) -> dict[Sequence, Draft]:
+    def _draft(self, batch: Batch) -> dict[Sequence, Draft]:
         began = time.perf_counter()
         timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
-        drafts = self.drafting.collect(sequences, timeout)
-        if wanted := sum(sequence.plan.mode != "off" for sequence in sequences):
-            seconds = min(time.perf_counter() - began, timeout) / wanted
+        drafts = self.drafting.collect(batch, timeout)
+        if wanted := sum(sequence.plan.mode != "off" for sequence in batch.rounds):
+            # Overlap hides the wait, but the router needs to know what it would be.
+            hidden = self.drafting.drafter_seconds if self.drafting.overlap else 0
+            seconds = min(max(time.perf_counter() - began, hidden), timeout) / wanted
             self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
         else:
             self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
@@ -108,14 +122,20 @@ class TargetEngine:
                 path = path[: len(tokens)]
                 verified = _round(sequence, drafts.get(sequence), path)
             if tokens:
-                commits.append(Commit(sequence.id, tokens, verified, sequence.finish_reason))
+                reused = 0 if verified else sequence.reused
+                commits.append(
+                    Commit(sequence.id, tokens, verified, sequence.finish_reason, reused)
+                )
             sequence.cached += len(path)
+            self._prefixes.note(sequence, start)
             rows += [first_row + row for row in path]
             slots += slots_of(sequence.pages, range(start, sequence.cached))
             first_row += len(job.tokens)
         if self.model.taps:
             self.features.write(slots, features if len(rows) == len(features) else features[rows])
         self._forward_seconds = time.perf_counter() - began
+        if self.costs and not batch.chunks:
+            self.costs.observe([job.segment for job in jobs.values()], self._forward_seconds)
         return commits
 
 

@@ -7,12 +7,14 @@ and show at once when a rank dies; a collective would do neither.
 
 import contextlib
 import os
+import select
 import shutil
 import socket
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Client, Connection, wait
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +88,12 @@ class ParallelVerifier(Verifier):
         self._own, self._followers, self.follower_pids = own, followers, followers.pids
 
     def verify(self, jobs: Sequence[Job]) -> tuple[list[Outcome], Tensor]:
-        self._followers.send(jobs)
+        self._followers.send(methodcaller("verify", jobs))
         return self._own.verify(jobs)
+
+    def copy_seat(self, source: int, destination: int) -> None:
+        self._followers.send(methodcaller("copy_seat", source, destination))
+        self._own.copy_seat(source, destination)
 
     def warm_up(self) -> None:
         self._own.warm_up()
@@ -103,14 +109,24 @@ class ParallelVerifier(Verifier):
 def follow(folder: Path, build: Callable[[Any], Verifier]) -> None:
     """A follower's whole life. `build` gets rank 0's first message."""
     with Client(str(folder / _SOCKET)) as leader, contextlib.suppress(EOFError, OSError):
+        threading.Thread(target=_exit_with, args=(leader.fileno(), folder), daemon=True).start()
         try:
             leader.send(os.getpid())
             verifier = build(leader.recv())
             leader.send(None)
             verifier.warm_up()
-            while jobs := leader.recv():
-                verifier.verify(jobs)
+            while call := leader.recv():
+                call(verifier)
         except PacelineError as error:
             leader.send(error)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _exit_with(leader: int, folder: Path) -> None:
+    """NCCL would wait for a dead rank 0 for minutes, and hold the card meanwhile."""
+    hang_up = select.poll()
+    hang_up.register(leader, getattr(select, "POLLRDHUP", select.POLLHUP))
+    hang_up.poll()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from paceline_workers.paging import PagePool
+from paceline_workers.target.prefix_cache import PrefixCache
 from paceline_workers.target.sequence import Sequence
 
 
@@ -19,16 +20,23 @@ class Scheduler:
     """First come, first served. The youngest sequence is preempted, and later computed again."""
 
     def __init__(
-        self, pool: PagePool, seats: int, chunk_rows: int, rows_each: int, max_drafts: int
+        self,
+        pool: PagePool,
+        prefixes: PrefixCache,
+        seats: int,
+        chunk_rows: int,
+        rows_each: int,
+        max_drafts: int,
     ) -> None:
         """A step takes `chunk_rows` of backlog, at most `rows_each` of it from one sequence.
 
         Requests whose budgets do not fit in `max_drafts` wait their turn.
         """
-        self.pool = pool
+        self.pool, self.seats, self._prefixes = pool, seats, prefixes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self._shortest_first = False
         self._free_seats = list(reversed(range(seats)))
         self._chunk_rows, self._rows_each, self._max_drafts = chunk_rows, rows_each, max_drafts
 
@@ -42,8 +50,14 @@ class Scheduler:
                 drafts_left -= sequence.plan.budget
         self._admit()
         rows_left = self._chunk_rows
-        for sequence in self.running:
-            if rows := min(sequence.backlog, rows_left, self._rows_each):
+        backlogged = [sequence for sequence in self.running if sequence.backlog]
+        # Every other step the shortest goes first, so a long prompt keeps no other from starting.
+        self._shortest_first = not self._shortest_first
+        if self._shortest_first:
+            backlogged.sort(key=lambda each: each.backlog)
+        for sequence in backlogged:
+            to_marks = (mark - sequence.cached for mark in sequence.marks[:1])
+            if rows := min(sequence.backlog, rows_left, self._rows_each, *to_marks):
                 batch.chunks[sequence] = rows
                 rows_left -= rows
         return batch
@@ -53,8 +67,8 @@ class Scheduler:
             self._unseat(sequence)
         else:
             self.waiting.remove(sequence)
-        if not self.running and self.pool.free != self.pool.total:
-            raise RuntimeError(f"{self.pool.total - self.pool.free} cache pages have no owner")
+        if not self.running and self.pool.used:
+            raise RuntimeError(f"{self.pool.used} cache pages have no owner")
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self._reserve(sequence):
@@ -69,10 +83,12 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self.waiting and self._free_seats:
-            if not self._reserve(self.waiting[0]):
+            sequence = self.waiting[0]
+            sequence.seat = self._free_seats[-1]
+            if not self._prefixes.start(sequence, len(sequence.tokens) + sequence.plan.budget):
                 return
+            self._free_seats.pop()
             self.running.append(self.waiting.popleft())
-            self.running[-1].seat = self._free_seats.pop()
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

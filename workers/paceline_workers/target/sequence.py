@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from paceline_kernels.layout import Segment, chain
 from paceline_workers.link.messages import Draft
+from paceline_workers.prefixes import PrefixKeys
 from paceline_workers.requests import FinishReason, Plan, Request
 from paceline_workers.target.verifier import Job
 
@@ -19,6 +20,17 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     seat: int = 0
     """Its own while it runs."""
+    reused: int = 0
+    """How many of those cached came from the prefix cache."""
+    marks: list[int] = field(default_factory=list)
+    """Positions ahead at which its chunks must end, for a snapshot of its seat."""
+
+    def __post_init__(self) -> None:
+        self._keys = PrefixKeys(self.request.cache_salt)
+
+    @property
+    def keys(self) -> PrefixKeys:
+        return self._keys.cover(self.tokens[self._keys.covered :])
 
     @property
     def id(self) -> str:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # long. A request's first and last tokens never wait.
 MERGE_SECONDS = 0.04
 _IDLE_POLL_SECONDS = 0.02
+_CLOSE_SECONDS = 30.0  # A step that waits for a dead rank never ends.
 
 
 class EngineThread:
@@ -27,6 +28,7 @@ class EngineThread:
         on_failure: Callable[[Exception], object],
     ) -> None:
         self._engine, self._on_commits, self._on_failure = engine, on_commits, on_failure
+        self.stepping_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[TargetEngine], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="target", daemon=True)
         self._thread.start()
@@ -37,14 +39,16 @@ class EngineThread:
 
     def close(self) -> None:
         self._calls.put(None)
-        self._thread.join()
+        self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         held: list[Commit] = []
         handed_at = 0.0
         try:
             while self._take_calls():
+                self.stepping_since = time.monotonic()
                 commits = self._engine.step()
+                self.stepping_since = None
                 held += commits
                 urgent = any(commit.round is None or commit.finish_reason for commit in commits)
                 if held and (urgent or time.monotonic() - handed_at >= MERGE_SECONDS):

@@ -63,6 +63,9 @@ class Verifier:
         token_after = cache(partial(self._choose, job, logits))
         return outcome_of(job, job.segment.walk(job.tokens, token_after), token_after)
 
+    def copy_seat(self, source: int, destination: int) -> None:
+        self.model.copy_seat(source, destination)
+
     def warm_up(self) -> None:
         """Do now what would otherwise delay the first requests. Overwrites the cache."""
 

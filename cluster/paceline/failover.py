@@ -1,0 +1,81 @@
+"""When a stream's target is lost, the request is sent again with its tokens so far.
+
+Noise depends only on the seed and the position, so the text goes on as it would have.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from paceline.errors import Unavailable
+from paceline_workers.requests import Commit, Request
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 2.0
+SILENCE_SECONDS = 8.0
+"""A target that says nothing for this long counts as hung."""
+OUTAGE_SECONDS = 300.0
+"""How long a request waits for any target to take it."""
+# A request may be what kills its targets. These are the losses that it is allowed while running:
+_STRIKES_IN_A_ROW, _STRIKES = 3, 8
+
+
+@dataclass(frozen=True)
+class Alive:
+    """What a target says when it takes a request, and whenever it has had no tokens for a while."""
+
+    replica: str
+    queued: bool
+
+
+Attempt = Callable[[Request, Collection[str]], AsyncGenerator[list[Commit] | Alive, None]]
+"""Runs a request on a target, if possible not one of those named. Raises Unavailable on a loss."""
+
+
+async def with_failover(
+    request: Request,
+    attempt: Attempt,
+    targets: Callable[[], set[str]],
+    on_loss: Callable[[], object] = lambda: None,
+) -> AsyncGenerator[list[Commit], None]:
+    output: list[int] = []
+    lost: set[str] = set()
+    strikes = in_a_row = 0
+    heard_at, spared = time.monotonic(), int(len(targets()) > 1)
+    while time.monotonic() - heard_at < OUTAGE_SECONDS:
+        if in_a_row == _STRIKES_IN_A_ROW - 1 and len(targets() - lost) <= spared:
+            await asyncio.sleep(0.5)  # A suspect's last try must not be on the last survivor.
+            continue
+        holder: Alive | None = None
+        try:
+            async with aclosing(attempt(request, lost)) as messages:
+                while True:
+                    async with asyncio.timeout(SILENCE_SECONDS):
+                        message = await anext(messages)
+                    heard_at = time.monotonic()
+                    if isinstance(message, Alive):
+                        holder = message
+                        continue
+                    holder, in_a_row = holder and replace(holder, queued=False), 0
+                    output += (token for commit in message for token in commit.tokens)
+                    yield message
+                    if message[-1].finish_reason:
+                        return
+        except (Unavailable, TimeoutError, StopAsyncIteration):
+            if holder is None:
+                await asyncio.sleep(0.2)
+                continue
+        lost.add(holder.replica)
+        on_loss()
+        strikes, in_a_row = strikes + (not holder.queued), in_a_row + (not holder.queued)
+        if in_a_row >= _STRIKES_IN_A_ROW or strikes >= _STRIKES:
+            raise Unavailable(f"{strikes} targets were lost while running this request")
+        logger.warning(
+            "Request %s lost its target after %d tokens, and will resume", request.id, len(output)
+        )
+        request = replace(request, output=tuple(output), resumed=True)
+    raise Unavailable(f"no target took the request within {OUTAGE_SECONDS:.0f} s")

@@ -1,0 +1,47 @@
+"""Who may call."""
+
+import contextlib
+import ipaddress
+import logging
+import secrets
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from paceline.http.errors import error_response
+from paceline.http.page import PAGE_FILES
+
+logger = logging.getLogger(__name__)
+
+_OPEN = {"/health", *PAGE_FILES}
+
+
+class RequireKey:
+    """Outside the routes, so that a new route is closed unless it is listed here."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or get_route_path(scope) in _OPEN or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            refusal = await error_response(
+                None, HTTPException(401, "the API key is missing or wrong")
+            )
+            await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(secrets.compare_digest(each.encode("latin-1"), self._key) for each in given)
+
+
+def warn_if_open(host: str | None, key: str | None) -> None:
+    with contextlib.suppress(ValueError):
+        if key or host in (None, "localhost") or ipaddress.ip_address(host or "").is_loopback:
+            return
+    logger.warning("Listening on %s without an API key: whoever can reach it can use it", host)

@@ -1,0 +1,13 @@
+# One card of 24 GB or more. The drafter runs inside the target's replica.
+http_options: {host: 127.0.0.1, port: 8000}
+applications:
+  - name: paceline
+    import_path: paceline.app:build
+    args:
+      model: Qwen/Qwen3-4B
+      placement: colocated
+      max_model_len: 32768
+      target_gpus: 1
+    deployments:
+      - name: Target
+        num_replicas: 1

@@ -1,0 +1,118 @@
+"""Streams on real Ray while its processes and nodes are killed and frozen."""
+
+import contextlib
+import time
+
+import psutil
+import pytest
+import yaml
+
+from paceline.config import Settings
+from paceline.serve_config import serve_config
+from tests.cluster.harness import eventually
+from tests.end_to_end.cluster import Cluster
+from tests.end_to_end.nodes import Nodes, private_environment, processes_in
+from tests.end_to_end.traffic import Traffic
+from tests.support import DSPARK, PROMPT, SMOL, TINY
+
+
+def tiny_prompt(number):
+    return [*PROMPT, number % 200, number // 200]
+
+
+def whole(cluster, lost=None):
+    """Waits for two of each, none of them the lost one."""
+
+    def restored():
+        pools = cluster.replicas()
+        listed = [each for pool in pools.values() for each in pool]
+        return (
+            len(pools["targets"]) == len(pools["drafters"]) == 2
+            and pools["routers"]
+            and not any(lost in (each["pid"], each["node"]) for each in listed)
+        )
+
+    eventually(restored, seconds=180)
+
+
+def harm(cluster, how, pool):
+    def busiest():
+        chosen = max(cluster.replicas()[pool], key=lambda each: each["requests"])
+        return (chosen["requests"] or pool == "routers") and chosen
+
+    process = psutil.Process(eventually(busiest)["pid"])
+    if how == "kill":
+        process.kill()
+    else:
+        process.suspend()
+    if how == "stall":
+        time.sleep(12)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+    whole(cluster, None if how == "stall" else process.pid)
+
+
+def test_streams_outlive_replicas_the_router_and_a_node(tmp_path):
+    labels = {f"{pool}_nodes": f"pool={pool}" for pool in ("target", "drafter", "ingress")}
+    settings = Settings(model=TINY, drafter=DSPARK, targets=2, drafters=2, cpu_threads=1, **labels)
+    config = serve_config(settings, "127.0.0.1", 8000) | {"proxy_location": "HeadOnly"}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    with private_environment() as environment:
+        nodes = Nodes(environment, labels={"pool": "ingress"})
+        targets, drafters = (nodes.add(labels={"pool": pool}) for pool in ("target", "drafter"))
+        options = ["--config", tmp_path / "serve.yaml", "--address", nodes.address]
+        with Cluster.serve(tmp_path / "log", *options, environment=environment) as cluster:
+            whole(cluster)
+            placed = {pool: {r["node"] for r in its} for pool, its in cluster.replicas().items()}
+            assert (placed["targets"], placed["drafters"]) == ({targets}, {drafters})
+            cluster.check_listeners(processes_in(environment["HOME"]))
+            traffic = Traffic(cluster, tiny_prompt, max_tokens=400)
+            with traffic.flowing(at_once=3):
+                for fault in ("stall targets", "kill drafters", "kill routers"):
+                    harm(cluster, *fault.split())
+                nodes.add(labels={"pool": "target"})
+                nodes.remove(targets)
+                whole(cluster, lost=targets)
+            print(f"{len(traffic.texts)} streams; longest pause {traffic.longest_pause:.1f} s")
+            traffic.check_against_an_undisturbed_run()
+
+
+@pytest.mark.long
+def test_two_hundred_streams_through_twelve_faults(tmp_path):
+    pools = ("targets", "drafters", "routers")
+    faults = [(how, pool) for how in ("kill", "freeze", "stall", "kill") for pool in pools]
+    options = ["--targets", "2", "--drafters", "2", "--cpu-threads", "1"]
+    with Cluster.serve(tmp_path / "log", SMOL, *options) as cluster:
+        traffic = Traffic(cluster, "Chapter {}. The clockmaker".format, max_tokens=96)
+        with traffic.flowing(at_once=6, at_least=200):
+            for fault in faults:
+                harm(cluster, *fault)
+                print(f"{fault}: {len(traffic.texts)} streams, {traffic.longest_pause:.1f} s")
+        print(f"{len(traffic.texts)} streams; longest pause {traffic.longest_pause:.1f} s")
+        traffic.check_against_an_undisturbed_run()
+
+
+@pytest.mark.long
+def test_each_pool_grows_and_shrinks(tmp_path):
+    options = ["--max-targets", "2", "--max-drafters", "2", "--max-ingresses", "2"]
+    options += [
+        "--max-num-seqs",
+        "4",
+        "--streams-per-ingress",
+        "4",
+        "--drafter-utilization",
+        "0.05",
+    ]
+    options += ["--upscale-delay-s", "1", "--downscale-delay-s", "5", "--cpu-threads", "1"]
+    with Cluster.serve(tmp_path / "log", TINY, "--drafter", DSPARK, *options) as cluster:
+        traffic = Traffic(cluster, tiny_prompt, max_tokens=400)
+        with traffic.flowing(at_once=6):
+            grown = {"targets": 2, "drafters": 2, "ingresses": 2, "routers": 1}
+            eventually(lambda: cluster.sizes() == grown, seconds=180)
+        with traffic.flowing(at_once=1):  # Targets and the ingress shrink under a running stream.
+            shrunk = {"targets": 1, "ingresses": 1}
+            eventually(lambda: shrunk.items() <= cluster.sizes().items(), seconds=120)
+        eventually(lambda: set(cluster.sizes().values()) == {1}, seconds=120)
+        print(f"{len(traffic.texts)} streams; longest pause {traffic.longest_pause:.1f} s")
+        assert "lost its target" not in cluster.log.read_text()
+        traffic.check_against_an_undisturbed_run()

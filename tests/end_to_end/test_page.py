@@ -1,0 +1,65 @@
+"""The page, driven in Chromium."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.cluster.harness import Server
+from tests.end_to_end.browser import open_page
+from tests.support import SMOL
+
+HTML = "Repeat this: <img src=x onerror='document.title=1'><script>document.title=2</script>"
+
+
+def test_the_page():
+    expect.set_options(timeout=60_000)
+    with open_page() as page, Server("sesame", model=SMOL, max_model_len=1024) as server:
+        fetched, faults = [], []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("pageerror", faults.append)
+        page.goto(server.url)
+        page.get_by_label("API key").fill("sesame")
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("#model")).to_have_text(SMOL)
+
+        page.get_by_label("Message").fill(HTML)
+        page.get_by_label("Mode").select_option("tree")
+        page.get_by_label("Budget").fill("7")
+        page.get_by_label("Tokens").fill("40")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator("#tree svg")).to_be_visible()
+        body = {"messages": [{"role": "user", "content": HTML}], "temperature": 0, "max_tokens": 40}
+        body["speculation"] = {"mode": "tree", "budget": 7, "trace": True}
+        reply = server.http.post("/v1/chat/completions", json=body, headers={"x-api-key": "sesame"})
+        text, summary = (
+            reply.json()["choices"][0]["message"]["content"],
+            reply.json()["speculation"],
+        )
+        assert "<" in text
+        assert page.locator(".user").text_content() == HTML
+        assert page.locator(".text").text_content().removesuffix("<|im_end|>") == text
+        assert page.locator("main img, main script").count() == 0
+        assert page.locator(".text .drafted").count() == summary["accepted"] > 0
+
+        page.locator(".text .token").nth(1).click()
+        for verified in summary["trace"][:5]:
+            assert page.locator(".node.drafted").count() == verified["accepted"]
+            assert page.locator(".node").count() == len(verified["tokens"]) + 2
+            assert page.locator(".current").count() == verified["accepted"] + 1
+            page.get_by_label("Next round").click()
+        expect(page.locator(".key.tree")).to_have_text(f"tree {2 * summary['rounds']}")
+
+        page.get_by_role("button", name="New chat").click()
+        page.get_by_label("Temperature").fill("0.7")
+        page.get_by_label("Message").fill("Count to ten.")
+        page.get_by_role("button", name="Race").click()
+        expect(page.locator(".verdict")).to_have_text(re.compile("The same text"))
+        assert page.locator(".lane").first.locator(".drafted").count() == 0
+
+        page.get_by_label("Tokens").fill("5000")
+        page.get_by_label("Message").fill("Again.")
+        page.get_by_role("button", name="Send").click()
+        expect(page.get_by_role("alert")).to_contain_text("exceed the context limit")
+        expect(page.get_by_label("Message")).to_have_value("Again.")
+        assert (page.title(), faults) == ("Paceline", [])
+        assert [url for url in fetched if not url.startswith(server.url)] == []

@@ -1,0 +1,50 @@
+"""From a drafter's own probabilities to chances of acceptance, learnt as it runs.
+
+The tokens that a request gains next show whether each guess along their path was right. A small
+logistic model predicts that from the best guess's probability and the confidence head's.
+"""
+
+import math
+from collections.abc import Sequence
+
+from paceline_workers.drafter.tree import Guess
+
+Evidence = tuple[float, float, float]
+
+_RATE = 0.01
+
+
+def _log_odds(chance: float) -> float:
+    chance = min(max(chance, 1e-3), 1 - 1e-3)
+    return math.log(chance / (1 - chance))
+
+
+def evidence(guesses: Sequence[Guess], confidence: float | None) -> Evidence:
+    return (
+        _log_odds(math.exp(guesses[0].log_chance)),
+        0.0 if confidence is None else _log_odds(confidence),
+        1.0,
+    )
+
+
+class Calibration:
+    def __init__(self) -> None:
+        self._weights = [1.0, 0.0, 0.0]  # At first the drafter is believed.
+
+    def chance(self, seen: Evidence) -> float:
+        score = sum(weight * value for weight, value in zip(self._weights, seen, strict=True))
+        return 1 / (1 + math.exp(-min(max(score, -10), 10)))
+
+    def learn(self, seen: Evidence, right: bool) -> None:
+        step = _RATE * (right - self.chance(seen))
+        self._weights = [w + step * value for w, value in zip(self._weights, seen, strict=True)]
+
+    def apply(self, guesses: Sequence[Guess], seen: Evidence) -> list[Guess]:
+        """The others never rise, nor pass the best, nor claim more than it leaves."""
+        chance, raw = self.chance(seen), min(math.exp(guesses[0].log_chance), 1 - 1e-6)
+        best = math.log(chance)
+        shift = min(0.0, best - guesses[0].log_chance, math.log((1 - chance) / (1 - raw)))
+        return [
+            Guess(guesses[0].token, best),
+            *(Guess(t, value + shift) for t, value in guesses[1:]),
+        ]

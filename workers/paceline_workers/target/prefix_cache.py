@@ -1,0 +1,57 @@
+"""Starting a sequence from what earlier ones have left in the cache.
+
+Features lie beside their pages, so a hit brings them along. A seat cannot be cut back to an earlier
+position, so where a model has any, a hit ends at a *snapshot*: a copy of a seat, taken at a mark.
+"""
+
+from collections.abc import Callable
+
+from paceline_kernels.layout import PAGE_SIZE
+from paceline_workers.paging import PagePool
+from paceline_workers.target.sequence import Sequence
+
+
+class PrefixCache:
+    def __init__(
+        self, pool: PagePool, spare_seats: range | None, copy_seat: Callable[[int, int], None]
+    ) -> None:
+        """`spare_seats` are for snapshots, and None if the model keeps nothing in its seats."""
+        self._pool, self._copy_seat = pool, copy_seat
+        self._stateful, self._free_seats = spare_seats is not None, list(spare_seats or ())
+        self._snapshots: dict[bytes, int] = {}
+        """The least recently used first."""
+
+    def start(self, sequence: Sequence, slots: int) -> bool:
+        """Give a seated sequence pages for `slots`, as many of them written as can be."""
+        last = len(sequence.tokens) - 1  # Its row must be run, for the logits.
+        keys = sequence.keys[: last // PAGE_SIZE]
+        hit = known = self._pool.known(keys)
+        while self._stateful and hit and keys[hit - 1] not in self._snapshots:
+            hit -= 1
+        self._pool.share(sequence.pages, keys[:hit])
+        if not self._pool.grow(sequence.pages, slots):
+            self._pool.release(sequence.pages)
+            return False
+        sequence.cached = sequence.reused = hit * PAGE_SIZE
+        if self._stateful and hit:
+            self._snapshots[keys[hit - 1]] = seat = self._snapshots.pop(keys[hit - 1])
+            self._copy_seat(seat, sequence.seat)
+        if self._free_seats or self._snapshots:
+            # Where it parts from a known prefix, others are likely to as well.
+            marks = (*(sequence.request.marks or [last]), known * PAGE_SIZE)
+            pages = {min(mark, last) // PAGE_SIZE for mark in marks}
+            sequence.marks = sorted(count * PAGE_SIZE for count in pages if count > hit)
+        return True
+
+    def note(self, sequence: Sequence, before: int) -> None:
+        """After a step that took a sequence on from position `before`."""
+        keys = sequence.keys
+        whole = sequence.cached // PAGE_SIZE
+        self._pool.publish(sequence.pages, keys, range(before // PAGE_SIZE, whole))
+        if sequence.marks[:1] == [sequence.cached]:
+            del sequence.marks[0]
+            if keys[whole - 1] not in self._snapshots:
+                if not self._free_seats:
+                    self._free_seats.append(self._snapshots.pop(next(iter(self._snapshots))))
+                self._snapshots[keys[whole - 1]] = seat = self._free_seats.pop()
+                self._copy_seat(sequence.seat, seat)
