@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Ray starts many processes, and without bytecode each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
 
-.PHONY: setup run test lint format gpu-check clean
+.PHONY: setup run test test-long tools lint format gpu-check clean
 
 setup: .venv/installed
 
@@ -19,6 +21,19 @@ run: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Hundreds of streams through faults, autoscaling, and the GPU layouts. About a quarter of an hour.
+test-long: setup
+	$(BIN)/pytest -m long $(ARGS)
+
+# Chromium and promtool, as root on Debian. Tests that lack a program skip, and name it.
+tools: .venv/bin/promtool
+
+.venv/bin/promtool: | setup
+	apt-get update --quiet=2
+	apt-get install --quiet=2 --yes --no-install-recommends chromium
+	cd .venv && apt-get download prometheus && dpkg --extract prometheus_*.deb prometheus
+	cp .venv/prometheus/usr/bin/promtool $@
 
 lint: setup
 	$(BIN)/ruff check .

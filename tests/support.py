@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -175,4 +176,5 @@ class ReplayLink:
 
 
 def program(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed; `make tools` says how")
+    found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+    return found or pytest.skip(f"{name} is not installed; see Testing in docs/architecture.md")

@@ -22,6 +22,11 @@ def test_launcher_ingress_and_router_do_without_torch():
     )
 
 
+def test_gpu_check_needs_no_serving_library():
+    loaded = imported_with("tools.gpu_check.__main__", "tools.gpu_check.timings", "tests.support")
+    assert {"ray", "llguidance", "prometheus_client", "fastapi", "transformers"}.isdisjoint(loaded)
+
+
 def test_nothing_imports_ray_before_it_is_confined():
     modules = ("paceline.cli", "paceline.local", "paceline.training", "paceline.deployments.launch")
     assert "ray" not in imported_with(*modules)

@@ -137,12 +137,15 @@ def simulate(requests: int, targets: int, drafters: int) -> tuple[float, float, 
 
 
 def main() -> None:
-    print("requests a target, drafters, split/colocated, drafter busy, Gbit/s into a drafter")
+    print("requests a target, drafters, split over colocated on as many cards and on 64,")
+    print("how busy a drafter is, and the Gbit/s that it receives")
     for each in (1, 4, 16, 64):
-        for drafters in (2, 4, 8, 16, 32):
+        alone = simulate(each * TARGETS, TARGETS, 0)[0]
+        for drafters in (4, 8, 16, 32, 64):
             split, busy, gbits = simulate(each * TARGETS, TARGETS, drafters)
             colocated = simulate(each * TARGETS, TARGETS + drafters, 0)[0]
-            print(f"{each:3} {drafters:3} {split / colocated:5.2f} {busy:5.0%} {gbits:6.1f}")
+            ratios = f"{split / colocated:5.2f} {split / alone:5.2f}"
+            print(f"{each:3} {drafters:3} {ratios} {busy:5.0%} {gbits:6.1f}")
     print("requests a target, milliseconds to plan for them on this machine")
     for each in (1, 4, 16, 64):
         planning = partial(plan_load, load(each, drafting_seconds(each) / each, split=True))

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from paceline.commands.bench import bench
+from paceline.commands.chat import chat
 from paceline.commands.convert import convert
 from paceline.commands.generate import generate
 from paceline.commands.inspect import inspect
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, config, generate, bench, train, convert, inspect):
+for command in (serve, config, chat, generate, bench, train, convert, inspect):
     app.command()(command)
 
 

@@ -20,6 +20,24 @@ API_KEY_VARIABLE = "PACELINE_API_KEY"
 
 DRAFTER_OVERRIDES = tuple(f"drafter_{name}" for name in Overrides._fields)
 
+ENGINE_SETTINGS = (
+    "chat_template",
+    "drafter",
+    *DRAFTER_OVERRIDES,
+    "dtype",
+    "quantization",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "attention_backend",
+    "cpu_threads",
+    "tensor_parallel_size",
+)
+
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
 AttentionBackend = Literal["auto", "triton", "flash"]
@@ -36,6 +54,14 @@ class Settings(BaseModel):
         min_length=1,
         description="A hub id, folder, .gguf file or repo:Q4_K_M. "
         "Default: Qwen3-4B on a large GPU, else SmolLM2-135M.",
+    )
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the API. Default: as it was given."
+    )
+    chat_template: str | None = Field(
+        None,
+        min_length=1,
+        description="A Jinja file, or the text of one. Default: the model's own.",
     )
     drafter: str | None = Field(
         None,

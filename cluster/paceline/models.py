@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline.frontend.vocabulary import read_vocabulary
+from paceline.frontend.defaults import read_defaults
+from paceline.frontend.vocabulary import read_template, read_vocabulary
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetConfig, open_target
@@ -44,13 +45,15 @@ class Models:
     """Hub ids stay as they are, so that a replica on any node can fetch its own copy."""
 
     name: str
-    """The target as the user named it, and as the API does."""
+    """The target's name in the API."""
     target: str
     drafter: str | None
     lookup: bool
     taps: tuple[int, ...]
     max_model_len: int
     template_options: Mapping[str, Any]
+    chat_template: str | None = None
+    """In place of the model's own."""
 
     @property
     def block_drafter(self) -> str | None:
@@ -64,10 +67,12 @@ class Models:
 def resolve_models(settings: Settings) -> Models:
     """Downloads what is missing, and refuses unsound checkpoints and pairs."""
     ref = settings.model or _default_model()
+    template = _read_template(settings.chat_template) if settings.chat_template else None
     checkpoint = open_target(ref)
     target = checkpoint.config
     shard(checkpoint, 0, settings.tensor_parallel_size)
     read_vocabulary(target.source)
+    read_defaults(target.source)
     limit = target.stack.max_position_embeddings
     if (settings.max_model_len or limit) > limit:
         raise PacelineError(f"max_model_len is {settings.max_model_len}, but {ref} allows {limit}")
@@ -81,7 +86,25 @@ def resolve_models(settings: Settings) -> Models:
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}
     length = settings.max_model_len or limit
-    return Models(ref, _pin(ref), block and _pin(block), lookup, taps, length, options)
+    name = settings.served_model_name or ref
+    return Models(name, _pin(ref), block and _pin(block), lookup, taps, length, options, template)
+
+
+def _read_template(given: str) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    inline = "{{" in given or "{%" in given
+    name, text = (
+        ("chat_template", given) if inline else (given, read_template(Path(given).expanduser()))
+    )
+    try:
+        render_jinja_template([], chat_template=text)
+    except TemplateSyntaxError as error:
+        raise PacelineError(f"{name}, line {error.lineno}: {error.message}") from None
+    if "messages" not in text:
+        raise PacelineError(f"{name} is not a chat template: it never reads `messages`")
+    return text
 
 
 def _check_drafter(ref: str | None, target: TargetConfig, settings: Settings) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from prometheus_client.metrics_core import Metric
 
 from paceline.config import Settings
 from paceline.errors import Overloaded, Unavailable
+from paceline.grammars import GrammarCompiler
 from paceline.metrics import TargetMetrics
 from paceline.router.acceptance import Acceptance
 from paceline.router.policy import Costs, Demand, Wish
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 _MIN_REPORT_GAP_SECONDS = 0.1
 _ROUTER_MISSES_TO_WARN = 5
 _MAX_LANDMARKS = 1024
+_PREDICTED_ACCEPTANCE = 0.9
 HUNG_STEP_SECONDS = 60.0
 _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
@@ -36,8 +38,13 @@ _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 class _Stream:
     wish: Wish
     length: int
+    predicted: bool
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
     commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
+
+    def demand(self, usual_acceptance: float) -> Demand:
+        prior = _PREDICTED_ACCEPTANCE if self.predicted else usual_acceptance
+        return Demand(self.wish, self.acceptance.estimate(prior), self.length)
 
 
 class TargetService:
@@ -53,6 +60,7 @@ class TargetService:
         self.link: Link | None = None
         """The drafter that new requests start with."""
         self.failure: Exception | None = None
+        self.grammars = GrammarCompiler(engine.model.config)
         self._metrics = TargetMetrics()
         self._engine, self._settings = engine, settings
         self._streams: dict[str, _Stream] = {}
@@ -123,16 +131,17 @@ class TargetService:
 
     async def generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
         """The request's commits as they are made. Closing the stream frees all its state."""
+        steering = await self.grammars.steering(request) if request.grammar else None
         if self.failure:
             raise Unavailable(f"the target has failed: {self.failure}")
         limit = self._settings.max_num_seqs + self._settings.max_queued_requests
         if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
         stream = self._streams[request.id] = _Stream(
-            wish, len(request.prompt) + len(request.output)
+            wish, len(request.prompt) + len(request.output), bool(request.prediction)
         )
         plan, link = wish.constrain(self._newcomer), self.link
-        self._thread.call(lambda engine: engine.add(request, plan, link))
+        self._thread.call(lambda engine: engine.add(request, plan, link, steering))
         self.report_soon()
         try:
             while True:
@@ -204,8 +213,7 @@ class TargetService:
             self._changed.clear()
             overall = self._acceptance.estimate()
             demands = {
-                request_id: Demand(stream.wish, stream.acceptance.estimate(overall), stream.length)
-                for request_id, stream in self._streams.items()
+                request_id: stream.demand(overall) for request_id, stream in self._streams.items()
             }
             engine, remote = self._engine, not isinstance(self.link, LocalLink)
             costs = Costs(

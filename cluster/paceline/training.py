@@ -31,7 +31,7 @@ class TrainingRun:
         config = self._target.config
         self.models = replace(models, taps=taps_for(config))
 
-        tokenizer = Tokenizer(config, models.template_options)
+        tokenizer = Tokenizer(config, models.template_options, models.chat_template)
         chats = (tokenizer.render_chat([{"role": "user", "content": text}]) for text in texts)
         prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
         room = models.max_model_len - recipe.answer_tokens

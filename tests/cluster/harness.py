@@ -12,6 +12,7 @@ import uvicorn
 
 from paceline.config import Settings
 from paceline.engines import load_colocated
+from paceline.frontend.chat import Chat
 from paceline.frontend.frontend import Frontend
 from paceline.http.api import create_app
 from paceline.metrics import IngressMetrics, drafter_metrics
@@ -92,6 +93,9 @@ class Server:
             yield
         finally:
             self.service.link = usual
+
+    def chat_prompt(self, messages, **fields):
+        return self.frontend.prompter.chat(Chat.read({"messages": messages} | fields)).tokens
 
     def complete(self, prompt, mode="auto", budget=None, **fields):
         """One greedy completion, checked to be the same streamed and not."""

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from paceline.http.api import MAX_BODY_BYTES
+from paceline.http.reading import MAX_BODY_BYTES
 from tests.cluster.harness import Server, events, eventually
 from tests.support import DSPARK, GREEDY, PROMPT, TINY, ReplayLink
 
@@ -75,9 +75,7 @@ def test_a_budget_of_zero_or_none(server):
 def test_the_context_limit_is_exact_inside_a_block(server, mode):
     body = {"messages": HELLO, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     plain = server.http.post("/v1/chat/completions", json=body).json()["choices"]
-    with server.drafting_with(
-        ReplayLink(server.frontend.chat_prompt(HELLO) + plain[0]["token_ids"] * 2)
-    ):
+    with server.drafting_with(ReplayLink(server.chat_prompt(HELLO) + plain[0]["token_ids"] * 2)):
         body["speculation"] = {"mode": mode, "budget": 30}
         reply = server.http.post("/v1/chat/completions", json=body).json()
     assert reply["choices"] == plain
@@ -141,7 +139,8 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"prompt": None}, "prompt: Field required"),
         ({"prompt": [272]}, "token id 272"),
         ({"prompt": [-1]}, "token id -1"),
-        ({"prompt": ["a", "b"]}, "batches"),
+        ({"prompt": ["a", 1]}, "must be a string or a list of token ids"),
+        ({"prompt": ["a"] * 3, "n": 100}, "over the limit of 256"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"temperature": -0.1}, "temperature"),
@@ -156,9 +155,14 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"speculation": {"mode": "fast"}}, "speculation.mode"),
         ({"speculation": {"budget": 256}}, "speculation.budget"),
         ({"speculation": {"depth": 2}}, "speculation.depth"),
-        ({"n": 2}, "n is not supported"),
-        ({"logprobs": 0}, "logprobs is not supported"),
-        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
+        ({"n": 129}, "n: Input should be less than or equal to 128"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"min_tokens": 17}, "above max_tokens of 16"),
+        ({"stop": ["a"] * 65}, "at most 64"),
+        ({"stop_token_ids": [272]}, "stop_token_ids: token id 272"),
+        ({"store": True}, "store"),
+        ({"suffix": "x"}, "suffix"),
         ({"temprature": 0}, "temprature: this option is unknown"),
     ],
 )
@@ -181,11 +185,12 @@ def test_refusals_come_before_any_stream(server, fields, cause, stream):
         (rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
         (b'{"messages": []}', 400, "messages"),
-        (b'{"messages": [{"role": "tool", "content": "1"}]}', 400, "messages.0.role"),
+        (b'{"messages": [{"role": "robot", "content": "1"}]}', 400, "messages.0.role"),
+        (b'{"messages": [{"role": "user", "contnet": "1"}]}', 400, "needs content"),
         (
             b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
             400,
-            "only parts",
+            "only text, not parts of type 'image_url'",
         ),
         (b" " * (MAX_BODY_BYTES + 1), 413, "over the limit"),
     ],

@@ -11,7 +11,7 @@ def test_streaming_equals_searching_the_whole_text(pieces, stops):
     for piece in pieces:
         sent, text = sent + scanner.feed(piece), text + piece
         if found := [text.index(stop) for stop in stops if stop in text]:
-            assert (scanner.stopped, sent) == (True, text[: min(found)])
+            assert (text.index(scanner.found), sent) == (min(found), text[: min(found)])
             return
         assert sent + scanner.held == text
         assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)

@@ -40,7 +40,7 @@ def token_ids(server, prompt, mode, budget=None, **fields):
 
 
 def replaying(server, text, count):
-    prompt = server.frontend.text_prompt(text)
+    prompt = server.frontend.prompter.encode(text)
     plain = token_ids(server, prompt, "off", max_tokens=count, ignore_eos=True)
     return server.drafting_with(ReplayLink(prompt + plain))
 
@@ -51,7 +51,7 @@ def test_greedy_tokens_equal_transformers(exact):
     inputs = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
         STORY, add_generation_prompt=True, return_tensors="pt"
     )
-    prompt = exact.frontend.chat_prompt(STORY)
+    prompt = exact.chat_prompt(STORY)
     assert prompt == inputs["input_ids"][0].tolist()
     oracle = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     expected = oracle.generate(**inputs, do_sample=False, max_new_tokens=128)[
@@ -64,7 +64,7 @@ def test_greedy_tokens_equal_transformers(exact):
 
 
 def test_modes_agree_on_q8_0(quantized):
-    prompt = quantized.frontend.chat_prompt(STORY)
+    prompt = quantized.chat_prompt(STORY)
     plain = token_ids(quantized, prompt, "off", max_tokens=128)
     for mode in DRAFTING:
         assert token_ids(quantized, prompt, mode, 7, max_tokens=128) == plain
@@ -73,7 +73,7 @@ def test_modes_agree_on_q8_0(quantized):
 @pytest.mark.parametrize("name", ["exact", "quantized"])
 def test_a_seed_fixes_the_text_in_every_mode_and_batch(request, name):
     server = request.getfixturevalue(name)
-    prompt = server.frontend.chat_prompt(STORY)
+    prompt = server.chat_prompt(STORY)
 
     def sample(mode, seed):
         return token_ids(server, prompt, mode, 7, temperature=1, seed=seed, max_tokens=32)
@@ -132,7 +132,7 @@ def test_the_packaged_drafter_alone_pays_even_after_a_long_prompt(exact):
     filler = " ".join(f"Day {day} was calm." for day in range(100))
     with exact.drafting_with(LocalLink(DrafterEngine(exact.drafter.blocks, lookup=False))):
         for text in (question, f"{filler}\n\n{question}"):
-            prompt = exact.frontend.chat_prompt([{"role": "user", "content": text}])
+            prompt = exact.chat_prompt([{"role": "user", "content": text}])
             body = {
                 "prompt": prompt,
                 "temperature": 0,
@@ -154,3 +154,25 @@ def test_a_second_turn_finds_as_much_cached_with_drafts_as_without(exact):
 
     for mode in ("off", "tree"):
         assert [cached(mode, question) for question in ("Why?", "How?")] == [0, 304]
+
+
+@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 1.5}])
+def test_penalties_move_within_a_block(quantized, penalty):
+    prompt = quantized.frontend.prompter.encode(" red green blue" * 10)
+    fields = {"max_tokens": 32, "ignore_eos": True}
+    plain = token_ids(quantized, prompt, "off", **fields | penalty)
+    assert plain != token_ids(quantized, prompt, "off", **fields)
+    with quantized.drafting_with(ReplayLink(prompt + plain)):
+        for mode in DRAFTING:
+            assert token_ids(quantized, prompt, mode, 15, **fields | penalty) == plain
+
+
+def test_drafting_backs_off_after_a_prompt_far_longer_than_the_drafter_s_training():
+    days = " ".join(f"On day {day} the tide rose {day * 7 % 13} feet." for day in range(500))
+    with Server(model=SMOL, drafter="default") as server:
+        prompt = server.chat_prompt([{"role": "user", "content": f"{days}\nSummarise this."}])
+        assert len(prompt) > 7000
+        plain, _ = server.complete(prompt, "off", max_tokens=48, ignore_eos=True)
+        choice, summary = server.complete(prompt, "auto", max_tokens=48, ignore_eos=True)
+    assert choice == plain
+    assert summary["drafted"] - summary["accepted"] < 2 * summary["rounds"]

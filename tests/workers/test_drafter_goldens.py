@@ -94,7 +94,7 @@ def test_ddtree_walks(case):
     job = Job([0, *case["tokens"]], Segment([], 1, case["parents"]), Sampling())
     for walk in case["walks"]:
         logits = torch.nn.functional.one_hot(torch.tensor(walk["target_choice"])).float()
-        path, tokens = verifier.walk(job, logits)
+        path, tokens, _ = verifier.walk(job, logits)
         assert (path, tokens[-1]) == (walk["path"], walk["next_token"])
 
 

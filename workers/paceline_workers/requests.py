@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Mode = Literal["off", "chain", "tree"]
 FinishReason = Literal["stop", "length"]
@@ -17,6 +17,28 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether it changes the logits even of a position that has no past."""
+        return bool(self.logit_bias or (self.min_p and self.temperature))
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class ReasoningLimit(NamedTuple):
+    """If the output is still reasoning after so many tokens, the next one is `closer`."""
+
+    tokens: int
+    opener: int | None
+    """None if the prompt has opened it."""
+    closer: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +58,14 @@ class Request:
     """What an earlier target has already generated. It counts towards `max_tokens`."""
     resumed: bool = False
     """Whether an earlier target had taken it, so that it must not be turned away."""
+    min_tokens: int = 0
+    grammar: str | None = None
+    """In llguidance's format."""
+    reasoning_limit: ReasoningLimit | None = None
+    prediction: Sequence[int] = ()
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each one chosen."""
+    prompt_logprobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +98,13 @@ class Round:
     """Whether a wanted guess was wrong, absent or late, as against the draft just ending."""
 
 
+class Logprobs(NamedTuple):
+    """The model's own, before any bias, penalty, mask or temperature."""
+
+    chosen: float
+    top: Sequence[tuple[int, float]]
+
+
 @dataclass(frozen=True)
 class Commit:
     """Tokens that a request gained in one step. Its first token comes from no round."""
@@ -78,3 +115,8 @@ class Commit:
     finish_reason: FinishReason | None
     cached_tokens: int = 0
     """With the first token: how much of the prompt came from the prefix cache."""
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+    """With the first token: for each of the prompt's but its first."""
+    error: str | None = None
+    """Why the request cannot go on."""

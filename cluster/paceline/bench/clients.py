@@ -1,16 +1,14 @@
 """Timing one streamed chat turn, in this process or over HTTP."""
 
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import aiohttp
-
+from paceline.client import Remote, connect
 from paceline.config import Settings
+from paceline.frontend.chat import Chat
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.options import Options
 from paceline_workers.errors import PacelineError
@@ -45,79 +43,44 @@ async def local_client(settings: Settings, routed: bool) -> AsyncIterator[Client
 
 async def _ask_locally(frontend: Frontend, prompt: str, options: Options) -> Sample:
     sample = Sample()
-    completion = frontend.start(
-        frontend.chat_prompt([{"role": "user", "content": prompt}]), options
-    )
-    async for delta in completion.deltas():
-        sample.receive(delta.text)
-    sample.tokens, sample.rounds = completion.account.tokens, len(completion.account.rounds)
+    chat = Chat.read({"messages": [{"role": "user", "content": prompt}]})
+    answer = await frontend.chat(chat, options)
+    async for delta in answer.deltas():
+        sample.receive(delta.reasoning + delta.text)
+    sample.tokens, sample.rounds = answer.output_tokens, answer.speculation["rounds"]
     return sample
 
 
 @asynccontextmanager
 async def http_client(url: str, model: str | None, api_key: str | None) -> AsyncIterator[Client]:
-    base = url.rstrip("/").removesuffix("/v1") + "/v1"
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
-    )
-    try:
-        async with session:
-            async with session.get(f"{base}/models") as response:
-                if model is None:
-                    await _check(response)
-                card = (await response.json())["data"][0] if response.ok else {}
-            url, owner = f"{base}/chat/completions", card.get("owned_by")
-            yield partial(_ask_server, session, url, model or card["id"], owner)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise PacelineError(f"cannot use the server at {url}: {error!s}") from None
+    async with connect(url, model, api_key) as remote:
+        yield partial(_ask_server, remote)
 
 
-async def _ask_server(
-    session: aiohttp.ClientSession,
-    url: str,
-    model: str,
-    owner: str | None,
-    prompt: str,
-    options: Options,
-) -> Sample:
-    body: dict[str, Any] = options.model_dump(exclude_unset=True) | {
-        "model": model,
-        "messages": [{"role": "user", "content": prompt}],
-        "stream": True,
-        "stream_options": {"include_usage": True},
+async def _ask_server(remote: Remote, prompt: str, options: Options) -> Sample:
+    body = options.model_dump(exclude_unset=True) | {
+        "messages": [{"role": "user", "content": prompt}]
     }
     if options.speculation.wish == Options().speculation.wish:
         body.pop("speculation", None)  # So that `auto` works on servers that refuse the field.
-    if owner not in ("paceline", "vllm", "sglang"):
+    if remote.owner not in ("paceline", "vllm", "sglang"):
         body.pop("cache_salt", None)
-    if owner == "llamacpp":
+    if remote.owner == "llamacpp":
         body["cache_prompt"] = False
     sample = Sample()
-    async with session.post(url, json=body) as response:
-        await _check(response)
-        async for line in response.content:
-            payload = line.removeprefix(b"data:").strip()
-            if not line.startswith(b"data:") or payload == b"[DONE]":
-                continue
-            chunk = json.loads(payload)
-            if "error" in chunk:
-                raise PacelineError(f"{url} ended a stream with an error: {chunk['error']}")
-            for choice in chunk.get("choices", []):
-                sample.receive(choice["delta"].get("content") or "")
-            if chunk.get("usage"):
-                sample.tokens = chunk["usage"]["completion_tokens"]
-            if chunk.get("speculation"):
-                sample.rounds = chunk["speculation"]["rounds"]
+    async for chunk in remote.chat(body):
+        for delta in (choice["delta"] for choice in chunk.get("choices", [])):
+            sample.receive((delta.get("reasoning_content") or "") + (delta.get("content") or ""))
+        if chunk.get("usage"):
+            sample.tokens = chunk["usage"]["completion_tokens"]
+        if chunk.get("speculation"):
+            sample.rounds = chunk["speculation"]["rounds"]
     if not sample.tokens:
-        raise PacelineError(f"{url} reports no usage in its streams, so tokens cannot be counted")
+        raise PacelineError(
+            f"{remote.url} reports no usage in its streams, so tokens cannot be counted"
+        )
     if "speculation" in body and sample.rounds is None:
-        raise PacelineError(f"{url} ignores the speculation field; measure it with --modes auto")
+        raise PacelineError(
+            f"{remote.url} ignores the speculation field; measure it with --modes auto"
+        )
     return sample
-
-
-async def _check(response: aiohttp.ClientResponse) -> None:
-    if not response.ok:
-        body = " ".join((await response.text()).split())[:300]
-        raise PacelineError(f"{response.url} answered {response.status}: {body}")

@@ -16,13 +16,12 @@ from rich.table import Table
 from paceline.bench.clients import Client, http_client, local_client
 from paceline.bench.runs import Run, measure, parse_modes
 from paceline.commands.shared import (
-    ENGINE_SETTINGS,
     check_writable,
     progress_bar,
     whole_numbers,
     with_settings,
 )
-from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.config import API_KEY_VARIABLE, ENGINE_SETTINGS, Settings
 from paceline.frontend.options import Options, Speculation
 from paceline.prompts import BUILT_IN, read_prompts
 from paceline_workers.errors import PacelineError

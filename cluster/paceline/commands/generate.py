@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from paceline.commands.shared import ENGINE_SETTINGS, whole_numbers, with_settings
-from paceline.config import Settings
+from paceline.commands.shared import printable, whole_numbers, with_settings
+from paceline.config import ENGINE_SETTINGS, Settings
+from paceline.frontend.chat import Chat
 from paceline.frontend.options import Options, SpeculationMode
 from paceline_workers.errors import PacelineError
 
@@ -47,7 +48,6 @@ def generate(
             "temperature": temperature,
             "seed": seed,
             "speculation": {"mode": speculation, "budget": budget, "trace": True},
-            "return_token_ids": True,
         }
     )
     asyncio.run(_generate(settings, source, options, as_json))
@@ -56,20 +56,25 @@ def generate(
 async def _generate(
     settings: Settings, source: str | list[int], options: Options, as_json: bool
 ) -> None:
-    from paceline.http.replies import TextReply
+    from paceline.http.dialects.completions import TextReply
+    from paceline.http.dialects.openai import StreamOptions
     from paceline.local import local_frontend
 
     async with local_frontend(settings, routed=not options.speculation.wish.fixed) as frontend:
-        if isinstance(source, str):
-            source = frontend.chat_prompt([{"role": "user", "content": source}])
-        completion = frontend.start(source, options, _DEFAULT_MAX_TOKENS)
+        chat = (
+            Chat.read({"messages": [{"role": "user", "content": source}]})
+            if isinstance(source, str)
+            else None
+        )
+        prompt = frontend.prompter.chat(chat).tokens if chat else source
+        answer = await frontend.complete([prompt], options, _DEFAULT_MAX_TOKENS)
         if as_json:
-            reply = TextReply(frontend.models.name, completion, options)
-            print(json.dumps(reply.whole(await completion.whole())))
+            reply = TextReply(answer, StreamOptions(), return_token_ids=True)
+            print(json.dumps(reply.whole(await answer.whole())))
             return
         began = time.perf_counter()
-        async for delta in completion.deltas():
-            print(delta.text, end="", flush=True)
+        async for delta in answer.deltas():
+            print(printable(delta.text), end="", flush=True)
         print()
-        seconds, rounds = time.perf_counter() - began, len(completion.account.rounds)
-        logger.info("%d tokens in %.2f s and %d rounds", completion.account.tokens, seconds, rounds)
+        seconds, rounds = time.perf_counter() - began, answer.speculation["rounds"]
+        logger.info("%d tokens in %.2f s and %d rounds", answer.output_tokens, seconds, rounds)

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import os
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,25 +13,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from paceline.config import DRAFTER_OVERRIDES, Settings, read_settings
+from paceline.config import Settings, read_settings
 from paceline_workers.errors import PacelineError
-
-ENGINE_SETTINGS = (
-    "drafter",
-    *DRAFTER_OVERRIDES,
-    "dtype",
-    "quantization",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_memory_bytes",
-    "enable_prefix_caching",
-    "gpu_memory_utilization",
-    "enforce_eager",
-    "attention_backend",
-    "cpu_threads",
-    "tensor_parallel_size",
-)
 
 Command = Callable[..., None]
 
@@ -95,3 +80,8 @@ def progress_bar() -> Progress:
     return Progress(
         *columns, console=console, refresh_per_second=0.5, disable=not console.is_terminal
     )
+
+
+def printable(text: str) -> str:
+    """A model's text must not command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text) if sys.stdout.isatty() else text

@@ -1,6 +1,7 @@
 """The Ingress deployment."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import AsyncGenerator, Collection
@@ -46,6 +47,8 @@ class Ingress:
         self._settings, self._api_key = settings, os.environ.get(API_KEY_VARIABLE)
         self._streams, self._metrics = 0, IngressMetrics()
         self._frontend = Frontend(models, self._generate, self._ended)
+        with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
+            _ = self._frontend.tokenizer.for_grammars
         self._cluster = ClusterView(settings, router, self._describe)
         client = await asyncio.to_thread(_get_global_client)
         warn_if_open(client.http_config.host if client else None, self._api_key)
@@ -74,7 +77,9 @@ class Ingress:
     def _ended(self, account: Account) -> None:
         self._metrics.observe(account)
         if self._settings.enable_log_requests:
-            prompt = "".join(self._frontend.tokenizer.pieces(account.request.prompt))
+            prompt = self._frontend.tokenizer.decode(
+                account.request.prompt, skip_special_tokens=False
+            )
             logger.info("%s text=%r", account, prompt)
         else:
             logger.info("%s", account)

@@ -186,6 +186,8 @@ def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "
     for name, pinned in paths.items():
         if pinned and (given := application.args.get(name) or "").startswith("~"):
             application.args[name] = pinned + ("+lookup" if given.endswith("+lookup") else "")
+    if models.chat_template:
+        application.args["chat_template"] = models.chat_template
     if key:
         variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: key}
         application.runtime_env = application.runtime_env | {"env_vars": variables}

@@ -51,6 +51,7 @@ class Target:
         self._collected_at = 0.0
         self._service = TargetService(engine, settings, self._ask_router)
         self._service.link = LocalLink(drafter) if drafter else None
+        self._service.grammars.warm_up()
 
     async def generate(
         self, request: Request, wish: Wish, **routing: object

@@ -1,111 +1,178 @@
-"""Checks a request against the model, and starts it on whatever target it is given."""
+"""Checks a call against the model, and starts it on whatever target it is given."""
 
+import asyncio
 import secrets
 import uuid
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from itertools import takewhile
-from operator import eq
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from paceline.errors import UnknownModel
 from paceline.frontend.account import Account
+from paceline.frontend.answer import Answer
+from paceline.frontend.chat import Chat
 from paceline.frontend.completion import Completion
+from paceline.frontend.defaults import read_defaults
+from paceline.frontend.grammar import needs_grammar, reply_grammar
 from paceline.frontend.options import Options
-from paceline.frontend.tokenizer import Tokenizer
+from paceline.frontend.prompter import Prompt, Prompter
+from paceline.frontend.syntax import END_THINK, THINK, Reading
 from paceline.models import Models
 from paceline.router.policy import Wish
 from paceline_workers.checkpoints.hub import locate
-from paceline_workers.checkpoints.stack import Attention
 from paceline_workers.checkpoints.targets import read_target_config
 from paceline_workers.errors import PacelineError
-from paceline_workers.requests import Commit, Request, Sampling
+from paceline_workers.requests import Commit, ReasoningLimit, Request, Sampling
 
 Target = Callable[[Request, Wish], AsyncGenerator[list[Commit], None]]
 
+MAX_COMPLETIONS = 256
+_GOLDEN_STEP = 0x9E3779B97F4A7C15  # Keeps one call's choices far from any other seed in use.
+
 
 class Frontend:
+    """Every refusal but that of a grammar happens here, before a target hears of the call."""
+
     def __init__(
         self, models: Models, target: Target, on_end: Callable[[Account], object] = lambda _: None
     ) -> None:
         config = read_target_config(locate(models.target, weights=False))
-        self.models = models
-        self.tokenizer = Tokenizer(config, models.template_options)
+        self.models, self.prompter = models, Prompter(config, models)
+        self.tokenizer = self.prompter.tokenizer
         self._target, self._on_end = target, on_end
-        self._needs_marks = any(
-            not isinstance(each.mixer, Attention) or each.mixer.sliding_window
-            for each in config.stack.layers
-        )
-        self._vocab_size = config.vocab_size
+        self._defaults = read_defaults(config.source)
+        self._grammars = ThreadPoolExecutor(2)  # Their own, so that prompts never wait for them.
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.models.name):
             raise UnknownModel(f"this server has the model {self.models.name!r}, not {name!r}")
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        return self.text_prompt(self.tokenizer.render_chat(messages), add_special_tokens=False)
+    async def chat(
+        self, chat: Chat, options: Options, default_max_tokens: int | None = None
+    ) -> Answer:
+        self.check_model(options.model)
+        prompt = await asyncio.to_thread(self.prompter.chat, chat)
+        return await self._answer([prompt], options, default_max_tokens, chat)
 
-    def chat_marks(self, messages: Sequence[Mapping[str, str]], prompt: Sequence[int]) -> list[int]:
-        """Where others will part from this prompt: after the system message, and before the reply.
-
-        Templates rewrite past replies, so a prompt's very end is seldom in the next turn's.
-        """
-        if not self._needs_marks:
-            return []
-        chats = [messages]
-        if messages[0]["role"] == "system":
-            chats.append([messages[0], {"role": "user", "content": ""}])
-        others = (
-            self.text_prompt(self.tokenizer.render_chat(chat, reply=False), False) for chat in chats
-        )
-        return [sum(takewhile(bool, map(eq, prompt, other))) for other in others]
-
-    def text_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        limit = self.models.max_model_len
-        if len(text) > limit * self.tokenizer.longest_token:  # Not worth the time to tokenise.
-            raise PacelineError(
-                f"the prompt has {len(text)} characters, too many for a context of {limit} tokens"
-            )
-        return self.tokenizer.encode(text, add_special_tokens)
-
-    def start(
+    async def complete(
         self,
-        prompt: Sequence[int],
+        prompts: Sequence[str | Sequence[int]],
         options: Options,
         default_max_tokens: int | None = None,
-        marks: Sequence[int] = (),
-    ) -> Completion:
-        """Every refusal happens here, before the target hears of the request."""
+        add_special_tokens: bool = True,
+    ) -> Answer:
         self.check_model(options.model)
-        self.check_ids("prompt", prompt)
-        self.check_ids("logit_bias", list(options.logit_bias))
-        wish = options.speculation.wish
-        if not self.models.drafts:
-            if wish.mode not in (None, "off"):
-                raise PacelineError(
-                    f"speculation mode {wish.mode} needs a drafter, and there is none"
+        if len(prompts) * options.n > MAX_COMPLETIONS:
+            raise PacelineError(f"prompts times n is over the limit of {MAX_COMPLETIONS}")
+        made = await asyncio.to_thread(
+            lambda: [self.prompter.raw(each, add_special_tokens) for each in prompts]
+        )
+        return await self._answer(made, options, default_max_tokens, None)
+
+    async def _answer(
+        self,
+        prompts: Sequence[Prompt],
+        options: Options,
+        default_max_tokens: int | None,
+        chat: Chat | None,
+    ) -> Answer:
+        reading, wish = prompts[0].reading, self._wish(options)
+        limits = [
+            self._max_tokens(len(each.tokens), options, default_max_tokens) for each in prompts
+        ]
+        shared = await self._shared(options, reading, chat)
+        completions: list[Completion] = []
+        for prompt, limit in zip(prompts, limits, strict=True):
+            for choice in range(options.n):
+                index = len(completions)
+                request = replace(
+                    shared,
+                    id=f"{shared.id}-{index}" if index else shared.id,
+                    prompt=prompt.tokens,
+                    marks=prompt.marks,
+                    max_tokens=limit,
+                    sampling=replace(shared.sampling, seed=self._seed(options, choice)),
                 )
-            wish = Wish("off")
-        sampling = Sampling(
-            temperature=options.temperature,
-            top_k=options.top_k if options.top_k > 0 else None,
-            top_p=options.top_p,
-            seed=secrets.randbits(63) if options.seed is None else options.seed,
-            logit_bias=options.logit_bias,
+                commits = self._target(request, wish)
+                completions.append(
+                    Completion(
+                        index, request, commits, self.tokenizer, options, reading, self._on_end
+                    )
+                )
+        return Answer(shared.id, self.models.name, options, self.tokenizer, completions)
+
+    async def _shared(self, options: Options, reading: Reading, chat: Chat | None) -> Request:
+        """What all of a call's requests have in common."""
+        for name in ("logit_bias", "stop_token_ids"):
+            self.prompter.check_ids(name, getattr(options, name))
+        wanted, grammar = (options.structured_outputs, reading, bool(chat and chat.must_call)), None
+        if needs_grammar(*wanted):
+            if options.ignore_eos:
+                raise PacelineError("ignore_eos cannot be true for a reply that follows a grammar")
+            grammar = await asyncio.wrap_future(
+                self._grammars.submit(reply_grammar, self.tokenizer, *wanted)
+            )
+        prediction: Sequence[int] = ()
+        if options.prediction:
+            prediction = await asyncio.to_thread(
+                self.prompter.encode, options.prediction, False, "prediction"
+            )
+        own = options.model_copy(
+            update={k: v for k, v in self._defaults.items() if k not in options.model_fields_set}
         )
-        request = Request(
+        ends = frozenset() if options.ignore_eos else self.tokenizer.end_token_ids
+        return Request(
             id=uuid.uuid4().hex,
-            prompt=prompt,
-            max_tokens=self._max_tokens(len(prompt), options.max_tokens, default_max_tokens),
-            sampling=sampling,
-            stop_token_ids=frozenset() if options.ignore_eos else self.tokenizer.end_token_ids,
+            prompt=(),
+            max_tokens=0,
+            sampling=Sampling(
+                temperature=own.temperature,
+                top_k=own.top_k if own.top_k > 0 else None,
+                top_p=own.top_p,
+                min_p=own.min_p,
+                logit_bias=own.logit_bias,
+                presence_penalty=own.presence_penalty,
+                frequency_penalty=own.frequency_penalty,
+                repetition_penalty=own.repetition_penalty,
+            ),
+            stop_token_ids=ends | frozenset(options.stop_token_ids),
             cache_salt=options.cache_salt,
-            marks=marks,
-        )
-        return Completion(
-            request, self._target(request, wish), self.tokenizer, options.stop, self._on_end
+            min_tokens=options.min_tokens,
+            grammar=grammar,
+            reasoning_limit=self._reasoning_limit(
+                chat.thinking_token_budget if chat else None, reading
+            ),
+            prediction=prediction,
+            logprobs=options.logprobs,
+            prompt_logprobs=options.echo and options.logprobs is not None,
         )
 
-    def _max_tokens(self, prompt: int, asked: int | None, default: int | None) -> int:
-        limit = self.models.max_model_len
+    def _wish(self, options: Options) -> Wish:
+        wish = options.speculation.wish
+        if self.models.drafts:
+            return wish
+        if options.prediction or wish.mode not in (None, "off"):
+            asked = "a prediction" if options.prediction else f"speculation mode {wish.mode}"
+            raise PacelineError(f"{asked} needs a drafter, and there is none")
+        return Wish("off")
+
+    @staticmethod
+    def _seed(options: Options, choice: int) -> int:
+        """The first choice has the seed itself, so it is the same whatever `n` is."""
+        if options.seed is None:
+            return secrets.randbits(63)
+        return options.seed + choice * _GOLDEN_STEP
+
+    def _reasoning_limit(self, budget: int | None, reading: Reading) -> ReasoningLimit | None:
+        if budget is None or reading.reasoning == "no":
+            return None
+        opener, closer = map(self.tokenizer.tag_id, (THINK, END_THINK))
+        if opener is None or closer is None:
+            raise PacelineError(f"a thinking budget needs a model with a token for {END_THINK}")
+        return ReasoningLimit(budget, None if reading.reasoning == "open" else opener, closer)
+
+    def _max_tokens(self, prompt: int, options: Options, default: int | None) -> int:
+        limit, asked = self.models.max_model_len, options.max_tokens
         if prompt == 0:
             raise PacelineError("the prompt is empty")
         if prompt >= limit:
@@ -117,11 +184,7 @@ class Frontend:
                 f"the prompt's {prompt} tokens and max_tokens of {asked} exceed the context limit "
                 f"of {limit}; ask for at most {limit - prompt}, or leave max_tokens out"
             )
-        return asked or min(default or limit, limit - prompt)
-
-    def check_ids(self, name: str, ids: Sequence[int]) -> None:
-        for token in ids:
-            if not 0 <= token < self._vocab_size:
-                raise PacelineError(
-                    f"{name}: token id {token} is outside the vocabulary of {self._vocab_size}"
-                )
+        most = min(default or limit, limit - prompt) if asked is None else asked
+        if options.min_tokens > most:
+            raise PacelineError(f"min_tokens is {options.min_tokens}, above max_tokens of {most}")
+        return max(most, 1)  # To score a prompt, the engine must run it.

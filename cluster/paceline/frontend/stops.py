@@ -9,14 +9,14 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def feed(self, text: str) -> str:
         """The text that is now safe to send."""
         text = self.held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, (at, self.found) = "", min(found)
+            return text[:at]
         safe = next(
             (
                 at

@@ -1,9 +1,11 @@
 """A model's tokenizer and chat template."""
 
-from collections.abc import Callable, Mapping, Sequence
+import codecs
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from llguidance import LLTokenizer
 from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -17,9 +19,13 @@ class Tokenizer:
     """Uses transformers' template engine, but not its tokenizer classes, which load torch."""
 
     def __init__(
-        self, target: TargetConfig, template_options: Mapping[str, Any] | None = None
+        self,
+        target: TargetConfig,
+        template_options: Mapping[str, Any] | None = None,
+        template: str | None = None,
     ) -> None:
-        self._tokenizer, special, self._template = read_vocabulary(target.source)
+        self._tokenizer, special, own_template = read_vocabulary(target.source)
+        self.template, self._vocab_size = template or own_template, target.vocab_size
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         named = (special.get("eos_token", ""), *FAMILIES[target.architecture].end_tokens)
@@ -41,39 +47,76 @@ class Tokenizer:
         )
         return list(encoding.ids)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], reply: bool = True) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The prompt for the assistant's next turn. It holds its own special tokens."""
-        if self._template is None:
-            raise PacelineError("this model has no chat template; send a plain completion instead")
+        if self.template is None:
+            raise PacelineError(
+                "this model has no chat template; send a plain completion, or give --chat-template"
+            )
         try:
             rendered = render_jinja_template(
                 [[dict(message) for message in messages]],
-                chat_template=self._template,
+                chat_template=self.template,
                 add_generation_prompt=reply,
-                **self._variables,
+                **(self._variables | dict(variables or {})),
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             raise PacelineError(
                 f"the model's chat template refuses these messages: {error}"
             ) from None
         return rendered[0][0]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens))
+
+    @cached_property
+    def for_grammars(self) -> LLTokenizer:
+        """Making it holds up every thread for a moment, so a server does that as it starts."""
+        size = max(self._vocab_size, self._tokenizer.get_vocab_size())
+        try:
+            return LLTokenizer(self._tokenizer.to_str(), size, sorted(self.end_token_ids) or None)
+        except ValueError as error:
+            raise PacelineError(
+                f"grammars and log-probabilities cannot use this tokenizer: {error}"
+            ) from None
+
+    def tag_id(self, text: str) -> int | None:
+        """The token for a tag, if grammars tell it from the same text spelt out."""
+        token = self._tokenizer.token_to_id(text)
+        return token if token is not None and self.for_grammars.is_special_token(token) else None
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.for_grammars.decode_bytes([token])
 
     def spell(self, token: int) -> str:
-        """One token alone, even a special one."""
-        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+        """One token alone, even a special one or a part of a character."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds. A character belongs to the token that completes it."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(self._tokenizer, token) or "" for token in ids]
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(self.bytes_of(token)) for token in ids]
 
-    def stream(self, after: int) -> Callable[[int], str | None]:
-        """A function from each next token to its text, or to None in the middle of a character."""
-        stream = DecodeStream(skip_special_tokens=True)
+    def stream(
+        self, after: int, tags: Collection[str] = (), skip_special_tokens: bool = True
+    ) -> Callable[[int], str | None]:
+        """A function from each next token to its text, or to None in the middle of a character.
+
+        `tags` are never skipped, even if they are special.
+        """
+        stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         # Some tokenizers drop the space of a text's first token, so start one token early.
         if stream.step(self._tokenizer, after) is None:
-            stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token)
+            stream = DecodeStream(skip_special_tokens=skip_special_tokens)
+        ids = ((self._tokenizer.token_to_id(tag), tag) for tag in tags if skip_special_tokens)
+        kept = {token: tag for token, tag in ids if token is not None and not self.decode([token])}
+        return lambda token: kept.get(token) or stream.step(self._tokenizer, token)

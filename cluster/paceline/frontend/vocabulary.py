@@ -79,13 +79,19 @@ def _read_folder(folder: Path) -> Vocabulary:
     return Vocabulary(tokenizer, special, _chat_template(folder, config))
 
 
+def read_template(path: Path) -> str:
+    try:
+        refuse_lfs_pointer(path)
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise PacelineError(f"{path} is not UTF-8 text. Save it as that") from None
+
+
 def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        refuse_lfs_pointer(path)
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise PacelineError(f"{path} is not UTF-8 text. Save it as that") from None
+        return read_template(path)
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")

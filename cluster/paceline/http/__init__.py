@@ -1,1 +1,1 @@
-"""The OpenAI API, as an ASGI application over a front end."""
+"""The HTTP API, as an ASGI application over a front end."""

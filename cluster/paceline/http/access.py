@@ -8,6 +8,7 @@ import secrets
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.http.errors import error_response
@@ -29,7 +30,7 @@ class RequireKey:
             await self._app(scope, receive, send)
         else:
             refusal = await error_response(
-                None, HTTPException(401, "the API key is missing or wrong")
+                HTTPConnection(scope), HTTPException(401, "the API key is missing or wrong")
             )
             await refusal(scope, receive, send)
 

@@ -1,10 +1,11 @@
-"""Failures in OpenAI's error shape."""
+"""Failures in OpenAI's error shape, or Anthropic's."""
 
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
 from paceline.errors import Overloaded, TooLarge, Unavailable, UnknownModel
-from paceline.http.replies import Json
+from paceline.frontend.fields import Json
 from paceline_workers.errors import PacelineError
 
 _MAX_MESSAGE = 1000  # Messages may quote what the client sent.
@@ -17,16 +18,29 @@ _KINDS: list[tuple[type[Exception], int, str, str | None]] = [
 ]
 
 
-def describe_error(error: Exception) -> tuple[int, Json]:
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def describe_error(error: Exception, anthropic: bool = False) -> tuple[int, Json]:
     status, kind, code, message = 500, "server_error", None, "internal error; see the server's log"
     if isinstance(error, HTTPException):
         status, kind, message = error.status_code, "invalid_request_error", error.detail
     elif isinstance(error, PacelineError):
         _, status, kind, code = next(row for row in _KINDS if isinstance(error, row[0]))
         message = str(error)[:_MAX_MESSAGE]
+    if anthropic:
+        fault = {"type": _ANTHROPIC_KINDS.get(status, kind), "message": message}
+        return status, {"type": "error", "error": fault}
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-async def error_response(_: object, error: Exception) -> JSONResponse:
-    status, body = describe_error(error)
-    return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
+async def error_response(request: HTTPConnection, error: Exception) -> JSONResponse:
+    status, body = describe_error(error, anthropic="/v1/messages" in request.scope["path"])
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else headers)

@@ -5,10 +5,12 @@ from typing import Protocol, get_args
 
 from fastapi import APIRouter
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from paceline.errors import Unavailable
-from paceline.http.replies import Json
+from paceline.frontend.fields import Json
+from paceline.http import schemas
+from paceline.http.openapi import described
 from paceline.metrics import render
 from paceline.router.router import Replica, Role
 
@@ -26,13 +28,13 @@ class Cluster(Protocol):
 def operation_routes(cluster: Cluster) -> APIRouter:
     routes = APIRouter()
 
-    @routes.get("/health")
+    @routes.get("/health", **described(schemas.Health))
     async def health() -> Json:
         if not cluster.healthy():
             raise Unavailable("the replicas are not ready")
         return {"status": "ok"}
 
-    @routes.get("/v1/cluster")
+    @routes.get("/v1/cluster", **described(schemas.Cluster))
     async def replicas() -> Json:
         listing: Json = {pool: [] for pool in _POOLS.values()}
         for each in await cluster.replicas():
@@ -40,7 +42,7 @@ def operation_routes(cluster: Cluster) -> APIRouter:
             listing[_POOLS[each.role]].append({**entry, **each.details})
         return listing
 
-    @routes.get("/metrics", response_class=Response)
+    @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         measured = await cluster.measured()
         roles = Counter(each.role for each in measured)

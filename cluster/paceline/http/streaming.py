@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, suppress
 
 from starlette.requests import ClientDisconnect
@@ -11,25 +11,19 @@ from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from paceline.frontend.completion import Delta
-from paceline.http.errors import describe_error
-from paceline.http.replies import Json, TextReply
+from paceline.frontend.fields import Json
+from paceline.http.dialects import Reply
 
 logger = logging.getLogger(__name__)
 
 SLOW_READER_SECONDS = 60.0
 
 
-def _event(payload: Json) -> str:
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
-
-
 class EventStream(StreamingResponse):
     """Made once the first delta is in hand, so that a refusal can still be a status code."""
 
-    def __init__(
-        self, reply: TextReply, first: Delta, rest: AsyncGenerator[Delta, None], include_usage: bool
-    ) -> None:
-        self._reply, self._rest, self._include_usage = reply, rest, include_usage
+    def __init__(self, reply: Reply, first: Delta, rest: AsyncGenerator[Delta, None]) -> None:
+        self._reply, self._rest = reply, rest
         headers = {"Cache-Control": "no-cache"}
         super().__init__(self._events(first), media_type="text/event-stream", headers=headers)
 
@@ -44,13 +38,20 @@ class EventStream(StreamingResponse):
 
     async def _events(self, first: Delta) -> AsyncIterator[str]:
         try:
-            yield self._encode(first)
+            yield self._encode(self._reply.events(first))
             async for delta in self._rest:
-                yield self._encode(delta)
+                yield self._encode(self._reply.events(delta))
         except Exception as error:
-            logger.warning("A stream ended in an error: %r", error)
-            yield _event(describe_error(error)[1])
-        yield "data: [DONE]\n\n"
+            logger.warning("Request %s ended in an error: %r", self._reply.answer.id, error)
+            yield self._encode([self._reply.failure(error)])
+        if not self._reply.named_events:
+            yield "data: [DONE]\n\n"
 
-    def _encode(self, delta: Delta) -> str:
-        return "".join(map(_event, self._reply.chunks(delta, self._include_usage)))
+    def _encode(self, events: Iterable[Json]) -> str:
+        """Without events, a comment keeps the connection alive while a call is written."""
+        text = "".join(
+            (f"event: {each['type']}\n" if self._reply.named_events else "")
+            + f"data: {json.dumps(each, separators=(',', ':'))}\n\n"
+            for each in events
+        )
+        return text or ":\n\n"

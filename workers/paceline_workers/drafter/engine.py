@@ -10,10 +10,11 @@ from torch import Tensor
 
 from paceline_workers.drafter.block import BlockDrafter, Context, Guesser
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
-from paceline_workers.drafter.lookup import MAX_TOKEN, Lookup
+from paceline_workers.drafter.lookup import MAX_TOKEN, Lookup, with_prediction
 from paceline_workers.drafter.tree import Guess, Path, grow_tree
 from paceline_workers.link.features import from_bytes
 from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Update
+from paceline_workers.prediction import Prediction
 from paceline_workers.prefixes import PrefixKeys
 from paceline_workers.requests import MAX_BUDGET
 
@@ -21,6 +22,7 @@ from paceline_workers.requests import MAX_BUDGET
 @dataclass
 class _State:
     context: Context
+    prediction: Prediction | None
     tokens: Lookup = field(default_factory=Lookup)
     bets: dict[Path, tuple[Calibration, Evidence, int]] = field(default_factory=dict)
     """The last tree's best guess after each path, until the next tokens settle it."""
@@ -59,10 +61,15 @@ class DrafterEngine:
         for update in request.updates:
             self._check(update)
             if update.request_id not in states:
-                states[update.request_id] = _State(Context(keys=PrefixKeys(update.cache_salt)))
+                states[update.request_id] = _State(
+                    Context(keys=PrefixKeys(update.cache_salt)),
+                    Prediction(update.prediction) if update.prediction else None,
+                )
             state = states[update.request_id]
             self._settle(state, update.tokens)
             state.tokens.extend(update.tokens)
+            if state.prediction:
+                state.prediction.extend(update.tokens[update.prompt_length :])
             if update.ask:
                 if not state.tokens:
                     raise ValueError("an ask has no anchor")
@@ -113,9 +120,11 @@ class DrafterEngine:
         calibration = self._sampled if ask.temperature else self._greedy
 
         def guesses(path: Path, min_chance: float) -> Sequence[Guess]:
-            found = guesser(path, min_chance) if guesser else []
+            found: Sequence[Guess] = guesser(path, min_chance) if guesser else []
             if self._lookup:
                 found = state.tokens.guesses(path, ask.temperature, found)
+            if state.prediction:
+                found = with_prediction(found, state.prediction.after(path))
             if not (ask.prices and found):  # Only prices make more of a chance than its rank.
                 return found
             seen = evidence(found, guesser.confidence(path) if guesser else None)
@@ -134,7 +143,9 @@ class DrafterEngine:
 
     def _check(self, update: Update) -> None:
         limit = (self.blocks.model.config.vocab_size if self.blocks else None) or MAX_TOKEN
-        if update.tokens and not 0 <= min(update.tokens) <= max(update.tokens) < limit:
+        if (tokens := update.tokens + update.prediction) and not 0 <= min(tokens) <= max(
+            tokens
+        ) < limit:
             raise ValueError("a token is outside the vocabulary")
         if (ask := update.ask) and not (
             0 < ask.budget <= MAX_BUDGET

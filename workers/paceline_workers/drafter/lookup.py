@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from paceline_workers.drafter.tree import Guess, Path
+from paceline_workers.prediction import Match
 
 MAX_MATCH = 16
 MAX_TOKEN = sys.maxunicode
@@ -54,3 +55,14 @@ class Lookup:
         total = unguessed + sum(weights.values())
         ranked = sorted(weights.items(), key=lambda item: -item[1])
         return [Guess(token, math.log(weight / total)) for token, weight in ranked if weight]
+
+
+def with_prediction(guesses: Sequence[Guess], match: Match | None) -> Sequence[Guess]:
+    """The predicted token takes a share of the chance that grows with its match."""
+    if match is None:
+        return guesses
+    rest = 1 / (1 + match.length**1.4 / 2)
+    chances = {token: rest * math.exp(log_chance) for token, log_chance in guesses}
+    chances[match.token] = chances.get(match.token, 0) + 1 - rest
+    ranked = sorted(chances.items(), key=lambda item: -item[1])
+    return [Guess(token, math.log(chance)) for token, chance in ranked if chance]

@@ -40,6 +40,9 @@ class Update(NamedTuple):
     reuse: int = 0
     """In a first update: take up to this many positions from the prefix cache, and say how many."""
     cache_salt: str = ""
+    prediction: list[int] = []  # noqa: RUF012 - never changed
+    """In a first update: a text that the output should resemble."""
+    prompt_length: int = 0
 
 
 class DraftRequest(NamedTuple):

@@ -32,8 +32,8 @@ class _Shape(NamedTuple):
 class DeviceVerifier(Verifier):
     """Chooses after every scored row, then walks and commits there too.
 
-    A small batch is padded to a bucket and replays a graph. A larger one, or one with a logit bias,
-    launches the same kernels one by one.
+    A small batch is padded to a bucket and replays a graph. A larger one, or one whose logits must
+    be adjusted, launches the same kernels one by one.
     """
 
     def __init__(self, model: TargetModel, graphs: bool) -> None:
@@ -49,18 +49,19 @@ class DeviceVerifier(Verifier):
         rows = bucket(sum(len(job.tokens) for job in jobs))
         samplings = [job.sampling for job in jobs if job.sampling]
         cut = any(each.temperature and (each.top_k or each.top_p < 1) for each in samplings)
-        if self._graphs and rows and not any(each.logit_bias for each in samplings):
+        if self._graphs and rows and not any(map(_is_adjusted, jobs)):
             shape = _Shape(rows, power_of_two(len(jobs)), cut)
             self._capture(self._graphs, shape)
             outputs = self._graphs.run(shape, self._padded_inputs(jobs, shape))
         else:
             outputs = self._launch(jobs, cut)
-        chosen, leaves, features = to_host(outputs)
+        *results, residual = outputs
+        chosen, leaves, features = to_host(tuple(results))
         outcomes, tokens = [], chosen.tolist()
         for job, leaf in zip(jobs, leaves.tolist(), strict=False):
             outcomes.append(outcome_of(job, leaf, tokens.__getitem__))
             tokens = tokens[len(job.tokens) :]
-        return outcomes, features
+        return self._measured(jobs, outcomes, residual), features
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -100,7 +101,7 @@ class DeviceVerifier(Verifier):
         residual, features = self.model.forward(tokens[:rows], layout)
         noise, cuts = noise.view(-1, 3)[:rows], cuts.view(torch.float32).view(-1, 2)[:rows]
         chosen = self._choose_rows(self.model.logits(residual), noise, cuts if shape.cut else None)
-        return chosen, self._keep(layout, tokens, chosen), features
+        return chosen, self._keep(layout, tokens, chosen), features, residual
 
     def _launch(self, jobs: Sequence[Job], cut: bool) -> Outputs:
         model, device = self.model, self.model.backend.device
@@ -113,16 +114,17 @@ class DeviceVerifier(Verifier):
         residual, features = model.forward(tokens, layout)
         chosen = torch.zeros_like(tokens)
         scored, choices = scored_rows(jobs, layout), _choices(jobs, layout)
+        owners = [(job, row) for job in jobs for row in job.scored]
         for first in range(0, len(scored), SCORED_AT_ONCE):
             piece = slice(first, first + SCORED_AT_ONCE)
             rows, (noise, cuts) = send(scored[piece]), map(send, _pack(choices[piece]))
             logits = model.logits(residual[rows])
-            for row, (sampling, _) in enumerate(choices[piece]):
-                if bias := sampling.logit_bias:
+            for index, (job, row) in enumerate(owners[piece]):
+                if _is_adjusted(job):
                     logits = logits.float()
-                    logits[row, send(list(bias))] += send(list(bias.values()), torch.float32)
+                    logits[index] = job.adjusted(row, logits[index])
             chosen[rows] = self._choose_rows(logits, noise, cuts if cut else None)
-        return chosen, self._keep(layout, tokens, chosen), features
+        return chosen, self._keep(layout, tokens, chosen), features, residual
 
     def _choose_rows(self, logits: Tensor, noise: Tensor, cuts: Tensor | None) -> Tensor:
         lowest = None if cuts is None else floors(logits, noise.view(torch.float32)[:, 2], cuts)
@@ -133,6 +135,10 @@ class DeviceVerifier(Verifier):
         if layout.unsettled_rows:
             self.model.keep(layout, leaves)
         return leaves
+
+
+def _is_adjusted(job: Job) -> bool:
+    return bool(job.sampling and (job.adjustments or job.sampling.adjusts))
 
 
 def _choices(jobs: Sequence[Job], layout: Layout) -> list[tuple[Sampling, int]]:

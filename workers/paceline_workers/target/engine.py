@@ -20,7 +20,8 @@ from paceline_workers.target.features import FeatureStore
 from paceline_workers.target.prefix_cache import PrefixCache
 from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
-from paceline_workers.target.verifier import Verifier
+from paceline_workers.target.steering import Steering
+from paceline_workers.target.verifier import Job, Outcome, Verifier
 
 # An impatient request waits for its draft as long as the last step took, and at least this long.
 MIN_DRAFT_TIMEOUT_SECONDS = 0.025
@@ -55,12 +56,23 @@ class TargetEngine:
         """A running mean of the time that one draft keeps the engine waiting."""
         self._forward_seconds = 0.0
 
-    def add(self, request: Request, plan: Plan, link: Link | None = None) -> None:
+    def add(
+        self,
+        request: Request,
+        plan: Plan,
+        link: Link | None = None,
+        steering: Steering | None = None,
+    ) -> None:
+        """A grammar is slow to compile and to replay, so its steering is made elsewhere."""
+        assert steering or not request.grammar
         room = self.model.positions - len(request.prompt)
         if not (request.prompt and len(request.output) < request.max_tokens <= room):
             raise ValueError("the request is empty, or does not fit the context limit")
         sequence = self.sequences[request.id] = Sequence(
-            request, plan, [*request.prompt, *request.output]
+            request,
+            plan,
+            steering or Steering(request, self.model.config.vocab_size),
+            [*request.prompt, *request.output],
         )
         self.scheduler.waiting.append(sequence)
         if link and link.alive:
@@ -103,6 +115,12 @@ class TargetEngine:
             self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
         else:
             self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
+        for sequence in batch.rounds:
+            if (grammar := sequence.steering.grammar) and sequence.plan.mode != "off":
+                limits = sequence.plan.budget, sequence.max_depth, sequence.request.stop_token_ids
+                shaped = grammar.shape(drafts.get(sequence, NO_DRAFT), *limits)
+                if shaped.tokens or sequence in drafts:
+                    drafts[sequence] = shaped
         return drafts
 
     def _verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> list[Commit]:
@@ -115,17 +133,16 @@ class TargetEngine:
         outcomes, features = self.verifier.verify(list(jobs.values()))
 
         commits, rows, slots, first_row = [], [], [], 0
-        for (sequence, job), (path, tokens) in zip(jobs.items(), outcomes, strict=True):
-            start, tokens = sequence.cached, sequence.extend(tokens)
+        for (sequence, job), outcome in zip(jobs.items(), outcomes, strict=True):
+            start, path, tokens = sequence.cached, outcome.path, sequence.extend(outcome.tokens)
+            if job.given:
+                sequence.prompt_logprobs[start:] = outcome.logprobs[: len(job.given)]
             verified = None
             if sequence not in batch.chunks:
                 path = path[: len(tokens)]
                 verified = _round(sequence, drafts.get(sequence), path)
             if tokens:
-                reused = 0 if verified else sequence.reused
-                commits.append(
-                    Commit(sequence.id, tokens, verified, sequence.finish_reason, reused)
-                )
+                commits.append(_commit(sequence, job, outcome, tokens, verified))
             sequence.cached += len(path)
             self._prefixes.note(sequence, start)
             rows += [first_row + row for row in path]
@@ -137,6 +154,23 @@ class TargetEngine:
         if self.costs and not batch.chunks:
             self.costs.observe([job.segment for job in jobs.values()], self._forward_seconds)
         return commits
+
+
+def _commit(
+    sequence: Sequence, job: Job, outcome: Outcome, tokens: list[int], verified: Round | None
+) -> Commit:
+    grammar = sequence.steering.grammar
+    error = grammar.error if grammar else None
+    return Commit(
+        sequence.id,
+        tokens,
+        verified,
+        "stop" if error else sequence.finish_reason,
+        cached_tokens=0 if verified else sequence.reused,
+        logprobs=outcome.logprobs[len(job.given) :][: len(tokens)],
+        prompt_logprobs=() if verified else sequence.prompt_logprobs,
+        error=error and f"the grammar is too complex to follow: {error}",
+    )
 
 
 def _round(sequence: Sequence, offered: Draft | None, path: abc.Sequence[int]) -> Round:

@@ -88,6 +88,7 @@ class ParallelVerifier(Verifier):
         self._own, self._followers, self.follower_pids = own, followers, followers.pids
 
     def verify(self, jobs: Sequence[Job]) -> tuple[list[Outcome], Tensor]:
+        jobs = [job._replace(adjustments=dict(job.adjustments or {})) for job in jobs]
         self._followers.send(methodcaller("verify", jobs))
         return self._own.verify(jobs)
 

@@ -123,9 +123,15 @@ class Peer:
             sent.asked = len(sequence.tokens), ask
         tokens = sequence.tokens[sent.tokens :]
         features = to_bytes(self._features.read(sequence, sent.features, end))
-        salt = "" if sent.tokens else sequence.request.cache_salt
+        update, request = Update(sequence.id, tokens, features, ask, reuse), sequence.request
+        if not sent.tokens:
+            update = update._replace(
+                cache_salt=request.cache_salt,
+                prediction=list(request.prediction),
+                prompt_length=len(request.prompt),
+            )
         sent.tokens, sent.features = len(sequence.tokens), end
-        return Update(sequence.id, tokens, features, ask, reuse, salt)
+        return update
 
     def _take(self, reply: DraftReply) -> None:
         self._sent_at, self.late, self.seconds = None, False, reply.seconds

@@ -24,7 +24,7 @@ class PrefixCache:
     def start(self, sequence: Sequence, slots: int) -> bool:
         """Give a seated sequence pages for `slots`, as many of them written as can be."""
         last = len(sequence.tokens) - 1  # Its row must be run, for the logits.
-        keys = sequence.keys[: last // PAGE_SIZE]
+        keys = sequence.keys[: 0 if sequence.scores_prompt else last // PAGE_SIZE]
         hit = known = self._pool.known(keys)
         while self._stateful and hit and keys[hit - 1] not in self._snapshots:
             hit -= 1

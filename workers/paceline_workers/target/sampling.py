@@ -15,9 +15,6 @@ SORTED_AT_ONCE = 64
 
 def choose(backend: Backend, logits: Tensor, sampling: Sampling, position: int) -> int:
     """A function of its arguments alone, so drafts and batches cannot change what it returns."""
-    if sampling.logit_bias:
-        logits = logits.to(torch.float32, copy=True)
-        logits[list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
     if sampling.temperature == 0:
         return backend.argmax(logits)
     # Scaling the noise instead of dividing the logits cannot overflow at a tiny temperature.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from paceline_kernels.layout import Segment, chain
 from paceline_workers.link.messages import Draft
 from paceline_workers.prefixes import PrefixKeys
-from paceline_workers.requests import FinishReason, Plan, Request
+from paceline_workers.requests import FinishReason, Logprobs, Plan, Request
+from paceline_workers.target.steering import Steering, TreeAdjustments
 from paceline_workers.target.verifier import Job
 
 
@@ -13,6 +14,7 @@ from paceline_workers.target.verifier import Job
 class Sequence:
     request: Request
     plan: Plan
+    steering: Steering
     tokens: list[int]
     """The prompt, then the output. The last output token is the anchor: chosen, but not yet run."""
     cached: int = 0
@@ -24,6 +26,7 @@ class Sequence:
     """How many of those cached came from the prefix cache."""
     marks: list[int] = field(default_factory=list)
     """Positions ahead at which its chunks must end, for a snapshot of its seat."""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._keys = PrefixKeys(self.request.cache_salt)
@@ -46,6 +49,10 @@ class Sequence:
         return len(self.tokens) - self.cached - (self.generated > 0)
 
     @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs and not self.generated
+
+    @property
     def max_depth(self) -> int:
         """The deepest draft that could be used; a round always adds one token of its own."""
         return self.request.max_tokens - self.generated - 1
@@ -58,13 +65,19 @@ class Sequence:
 
     def round(self, draft: Draft) -> Job:
         segment = Segment(self.pages, self.cached, draft.parents, self.seat, not draft.tokens)
-        return Job([self.tokens[-1], *draft.tokens], segment, self.request.sampling)
+        tokens, steered = [self.tokens[-1], *draft.tokens], self.steering.applies(len(draft.tokens))
+        adjustments = TreeAdjustments(self.steering, tokens, segment) if steered else None
+        return Job(tokens, segment, self.request.sampling, adjustments, self.request.logprobs)
 
     def chunk(self, rows: int) -> Job:
         segment = Segment(self.pages, self.cached, chain(rows), self.seat, settled=True)
         ends_prompt = rows == self.backlog and not self.generated
         sampling = self.request.sampling if ends_prompt else None
-        return Job(self.tokens[self.cached : self.cached + rows], segment, sampling)
+        steered, end = ends_prompt and self.steering.applies(0), self.cached + rows
+        adjustments = {rows - 1: self.steering.after(())} if steered else None
+        given = self.tokens[self.cached + 1 : end + 1] if self.scores_prompt else []
+        tokens = self.tokens[self.cached : end]
+        return Job(tokens, segment, sampling, adjustments, self.request.logprobs, given)
 
     def extend(self, tokens: list[int]) -> list[int]:
         """Returns those that it took before it finished."""
@@ -72,4 +85,5 @@ class Sequence:
         for token in tokens:
             if not self.finish_reason:
                 self.tokens.append(token)
+        self.steering.extend(self.tokens[before:])
         return self.tokens[before:]

@@ -1,6 +1,6 @@
 """One step of the model: run a batch of trees and prompt chunks, choose tokens, keep the paths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -9,17 +9,29 @@ from torch import Tensor
 
 from paceline_kernels.layout import Layout, Segment
 from paceline_workers.models.target import TargetModel
-from paceline_workers.requests import Sampling
+from paceline_workers.requests import Logprobs, Sampling
+from paceline_workers.target.adjustments import Adjustment, adjust
+from paceline_workers.target.logprobs import Question, measure
 from paceline_workers.target.sampling import choose
 
 
 class Job(NamedTuple):
-    """One sequence's part in a step. Trees come before settled chains, and all are plain data."""
+    """One sequence's part in a step. Trees come before settled chains."""
 
     tokens: Sequence[int]
     segment: Segment
     sampling: Sampling | None
     """None for a chunk that needs no token after it."""
+    adjustments: Mapping[int, Adjustment] | None = None
+    """For each scored row."""
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report with each that is given or chosen."""
+    given: Sequence[int] = ()
+    """The prompt's next token after each leading row, if their log-probabilities are wanted."""
+
+    def adjusted(self, row: int, logits: Tensor) -> Tensor:
+        assert self.sampling
+        return adjust(logits, self.sampling, self.adjustments[row] if self.adjustments else None)
 
     @property
     def scored(self) -> range:
@@ -35,6 +47,8 @@ class Outcome(NamedTuple):
     """The rows that are now cached."""
     tokens: list[int]
     """The token chosen after each of them that is scored."""
+    logprobs: Sequence[Logprobs] = ()
+    """Of the tokens given, and then of those chosen."""
 
 
 class Verifier:
@@ -56,7 +70,7 @@ class Verifier:
         outcomes = list(map(self.walk, jobs, pieces))
         if layout.unsettled_rows:
             model.keep(layout, tokens.new_tensor([outcome.path[-1] for outcome in outcomes]))
-        return outcomes, features.cpu()
+        return self._measured(jobs, outcomes, residual), features.cpu()
 
     def walk(self, job: Job, logits: Tensor) -> Outcome:
         """From the anchor, choose a token and follow the child that holds it, if any does."""
@@ -78,7 +92,28 @@ class Verifier:
     def _choose(self, job: Job, logits: Tensor, row: int) -> int:
         assert job.sampling
         position = job.segment.cached + job.segment.depth(row) + 1
-        return choose(self.model.backend, logits[row - job.scored.start], job.sampling, position)
+        own = job.adjusted(row, logits[row - job.scored.start])
+        return choose(self.model.backend, own, job.sampling, position)
+
+    def _measured(
+        self, jobs: Sequence[Job], outcomes: list[Outcome], residual: Tensor
+    ) -> list[Outcome]:
+        if all(job.logprobs is None for job in jobs):
+            return outcomes
+        asked, start = [], 0
+        for job, (path, tokens, _) in zip(jobs, outcomes, strict=True):
+            pairs = [
+                *enumerate(job.given),
+                *zip(path[len(path) - len(tokens) :], tokens, strict=True),
+            ]
+            top = job.logprobs
+            asked.append([] if top is None else [Question(start + r, t, top) for r, t in pairs])
+            start += len(job.tokens)
+        answers = iter(measure(self.model, residual, [each for its in asked for each in its]))
+        return [
+            outcome._replace(logprobs=[next(answers) for _ in its])
+            for outcome, its in zip(outcomes, asked, strict=True)
+        ]
 
 
 def scored_rows(jobs: Sequence[Job], layout: Layout) -> list[int]:

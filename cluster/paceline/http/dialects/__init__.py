@@ -1,0 +1,59 @@
+"""Each dialect is a request body, which starts an answer, and a reply, which writes its deltas."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from paceline.frontend.answer import Answer
+from paceline.frontend.completion import Delta
+from paceline.frontend.fields import Json
+from paceline.frontend.frontend import Frontend
+from paceline.frontend.options import Common, Options
+from paceline.http.errors import describe_error
+from paceline_workers.errors import PacelineError
+
+
+class Reply(ABC):
+    named_events: ClassVar[bool] = False
+    """Whether each event is named by its `type`. If not, the stream ends with [DONE]."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer, self.created = answer, int(time.time())
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Delta]) -> Json: ...
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterator[Json]: ...
+
+    def failure(self, error: Exception) -> Json:
+        return describe_error(error)[1]
+
+    def call_id(self, prefix: str, choice: int, number: int) -> str:
+        return f"{prefix}_{self.answer.id[:20]}_{choice}_{number}"
+
+
+class Body(Common, ABC):
+    stream: bool = False
+    # Clients send these by habit, and they change nothing.
+    user: str | None = None
+    metadata: Json | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    @abstractmethod
+    async def start(self, frontend: Frontend) -> Reply: ...
+
+    def options(self, **translated: Any) -> Options:
+        """`translated` are those that this dialect has names of its own for."""
+        given = {
+            name: getattr(self, name)
+            for name in self.model_fields_set
+            if name in Common.model_fields
+        }
+        for name, value in translated.items():
+            if value is not None and given.setdefault(name, value) != value:
+                raise PacelineError(f"two fields give {name}, and they disagree; leave one out")
+        return Options.read(given)

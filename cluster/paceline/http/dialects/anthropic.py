@@ -1,0 +1,216 @@
+"""Anthropic's `/v1/messages`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from paceline.frontend.answer import Answer
+from paceline.frontend.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Effort, Name, Templated
+from paceline.frontend.completion import Delta
+from paceline.frontend.fields import Content, Fields, Json, Record, Schema
+from paceline.frontend.frontend import Frontend
+from paceline.frontend.options import Stops
+from paceline.http.dialects import Body
+from paceline.http.dialects.blocks import Block, BlockReply
+from paceline.http.errors import describe_error
+
+
+class PastBlock(Record):
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str | None = None
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: Content = ""
+    is_error: bool = False
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _only_text(cls, kind: Any) -> Any:
+        if kind in ("image", "document"):
+            raise ValueError(f"this server reads only text, not parts of type {kind!r}")
+        return kind
+
+
+class Turn(Record):
+    role: Literal["system", "user", "assistant"]
+    content: list[PastBlock] = Field(fail_fast=True)
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[PastBlock])
+    @classmethod
+    def _one_block(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    def messages(self) -> Iterator[Json]:
+        def blocks(kind: str) -> list[PastBlock]:
+            return [block for block in self.content if block.type == kind]
+
+        for result in blocks("tool_result"):
+            text = f"Error: {result.content}" if result.is_error else result.content
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        if len(blocks("tool_result")) < max(len(self.content), 1):
+            yield {
+                "role": self.role,
+                "content": "\n".join(block.text for block in blocks("text")),
+                "reasoning": "\n".join(block.thinking for block in blocks("thinking")) or None,
+                "tool_calls": [
+                    {"id": use.id, "function": {"name": use.name, "arguments": use.input}}
+                    for use in blocks("tool_use")
+                ],
+            }
+
+
+class CustomTool(Fields):
+    type: Literal["custom"] = "custom"
+    name: Name
+    description: str | None = None
+    parameters: Schema = Field(alias="input_schema")
+    strict: bool = False
+    cache_control: Json | None = None
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: Name | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: Schema = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(Body, Templated):
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Content = ""
+    stop_sequences: Stops | None = None
+    tools: list[CustomTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    cache_control: Json | None = Field(None, description="Every prefix is cached in any case.")
+
+    async def start(self, frontend: Frontend) -> "MessagesReply":
+        shape = self.output_config.format and {"json": self.output_config.format.json_schema}
+        options = self.options(stop=self.stop_sequences, structured_outputs=shape)
+        answer = await frontend.chat(self.chat(), options)
+        return MessagesReply(answer, show_thinking=self.thinking.display != "omitted")
+
+    def chat(self) -> Chat:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        choice, kept = self.tool_choice, {"name", "description", "parameters", "strict"}
+        choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        thinks = {"enable_thinking": self.thinking.type != "disabled"}
+        return Chat.read(
+            {
+                "messages": system + [each for turn in self.messages for each in turn.messages()],
+                "continue_final_message": self.messages[-1].role == "assistant",
+                "tools": [{"function": tool.model_dump(include=kept)} for tool in self.tools],
+                "tool_choice": choices.get(choice.type, choice.type),
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "reasoning_effort": self.output_config.effort,
+                "thinking_token_budget": self.thinking.budget_tokens,
+                "chat_template_kwargs": thinks | self.chat_template_kwargs,
+            }
+        )
+
+
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, answer: Answer, show_thinking: bool) -> None:
+        super().__init__(answer)
+        self._show_thinking = show_thinking
+
+    def failure(self, error: Exception) -> Json:
+        return describe_error(error, anthropic=True)[1]
+
+    def _message(self, last: Delta | None) -> Json:
+        answer = self.answer
+        return {
+            "id": f"msg_{answer.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": answer.model,
+            "content": list(map(self._block, self.blocks)),
+            **_ending(last),
+            "usage": {
+                "input_tokens": answer.prompt_tokens - answer.cached_tokens,
+                "cache_read_input_tokens": answer.cached_tokens,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": answer.output_tokens,
+            },
+        } | ({"speculation": answer.speculation} if last else {})
+
+    def _begin(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self._message(None)}
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": self._block(block),
+        }
+
+    def _add(self, block: Block, text: str) -> Iterator[Json]:
+        if block.kind != "reasoning" or self._show_thinking:
+            kind, key = _DELTAS[block.kind]
+            yield {
+                "type": "content_block_delta",
+                "index": block.index,
+                "delta": {"type": kind, key: text},
+            }
+
+    def _close(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _end(self, last: Delta) -> Iterator[Json]:
+        totals = {key: self._message(last)[key] for key in ("usage", "speculation")}
+        yield {"type": "message_delta", "delta": _ending(last)} | totals
+        yield {"type": "message_stop"}
+
+    def _block(self, block: Block) -> Json:
+        if block.kind == "call":
+            use = {
+                "type": "tool_use",
+                "id": self.call_id("toolu", 0, block.index),
+                "name": block.name,
+            }
+            return use | {"input": json.loads(block.text or "{}")}
+        if block.kind == "reasoning":
+            return {
+                "type": "thinking",
+                "thinking": block.text * self._show_thinking,
+                "signature": "",
+            }
+        return {"type": "text", "text": block.text}
+
+
+def _ending(last: Delta | None) -> Json:
+    if last and isinstance(last.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+    reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+    return {
+        "stop_reason": reasons.get(last.finish_reason or "") if last else None,
+        "stop_sequence": None,
+    }

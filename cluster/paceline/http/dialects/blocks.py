@@ -1,0 +1,77 @@
+"""For dialects whose reply is a list of blocks, each streamed as a start, some text and an end."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.frontend.answer import Answer
+from paceline.frontend.completion import Delta
+from paceline.frontend.fields import Json
+from paceline.frontend.parser import Text
+from paceline.http.dialects import Reply
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Literal["content", "reasoning", "call"]
+    name: str = ""
+    text: str = ""
+    """Of a call, its arguments."""
+
+
+class BlockReply(Reply):
+    named_events = True
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__(answer)
+        self.blocks: list[Block] = []
+        self._begun = False
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        for _ in self.events(choices[0]):
+            pass
+        return self._message(choices[0])
+
+    def events(self, delta: Delta) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            yield from self._begin()
+        for part in delta.parts:
+            if isinstance(part, Text):
+                block, text = Block(len(self.blocks), part.kind), part.text
+            else:
+                block, text = Block(len(self.blocks), "call", part.name), part.arguments
+            if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
+                yield from self._close_last()
+                self.blocks.append(block)
+                yield from self._open(block)
+            self.blocks[-1].text += text
+            yield from self._add(self.blocks[-1], text)
+        if delta.finish_reason:
+            yield from self._close_last()
+            yield from self._end(delta)
+
+    def _close_last(self) -> Iterator[Json]:
+        for block in self.blocks[-1:]:
+            yield from self._close(block)
+
+    @abstractmethod
+    def _message(self, last: Delta | None) -> Json:
+        """The whole reply so far."""
+
+    @abstractmethod
+    def _begin(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _open(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _add(self, block: Block, text: str) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _close(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _end(self, last: Delta) -> Iterator[Json]: ...

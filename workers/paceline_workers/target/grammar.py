@@ -1,0 +1,66 @@
+"""A request's place in its grammar, and what that allows after any path of drafts."""
+
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from operator import eq
+from typing import TYPE_CHECKING
+
+from paceline_workers.link.messages import Draft
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Path = tuple[int, ...]
+
+
+class Grammar:
+    """One matcher goes up and down the tree, since a copy of it would cost more than a round."""
+
+    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
+        self._matcher, self._vocab_size = matcher, vocab_size
+        self._at: Path = ()
+
+    @property
+    def error(self) -> str | None:
+        return self._matcher.get_error().partition("\n")[0] or None
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._go(tuple(tokens))
+        self._at = ()
+
+    def allowed(self, path: Path) -> bytearray:
+        return bytearray(self._go(path).compute_logit_bias()[: self._vocab_size])
+
+    def shape(self, draft: Draft, budget: int, max_depth: int, ends: Collection[int]) -> Draft:
+        """The draft without what the grammar forbids, and with the text that it forces."""
+        nodes: dict[Path, int] = {}
+        settled: set[Path] = set()  # Those with a forced child, which leaves room for no other.
+
+        def add(path: Path) -> None:
+            forced = self._go(path).compute_ff_tokens()
+            for count in range(len(forced) + 1):
+                longer = (*path, *forced[:count])
+                if len(nodes) > budget or len(longer) > max_depth:
+                    return
+                nodes[longer] = len(nodes)
+                if count < len(forced):
+                    settled.add(longer)
+
+        add(())
+        paths: list[Path] = [()]
+        for token, parent in zip(draft.tokens, draft.parents[1:], strict=True):
+            paths.append((*(above := paths[parent]), token))
+            is_open = above in nodes and above not in settled and paths[-1] not in nodes
+            if is_open and token not in ends and self._go(above).validate_tokens([token]):
+                add(paths[-1])
+        drafted = list(nodes)[1:]
+        return Draft([path[-1] for path in drafted], [-1, *(nodes[path[:-1]] for path in drafted)])
+
+    def _go(self, path: Path) -> "LLMatcher":
+        shared = sum(takewhile(bool, map(eq, self._at, path)))
+        if shared < len(self._at):
+            self._matcher.rollback(len(self._at) - shared)
+        if shared < len(path):
+            self._matcher.consume_tokens(list(path[shared:]))
+        self._at = path
+        return self._matcher
