@@ -16,7 +16,7 @@ EXPOSE 8000
 CMD ["paceline", "serve", "--host", "0.0.0.0"]
 
 FROM base AS cpu
-RUN pip install torch --index-url https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps torch --index-url https://download.pytorch.org/whl/cpu
 RUN --mount=target=/source,rw pip install /source && python -c "import paceline_kernels.cpu._core"
 USER 1000
 

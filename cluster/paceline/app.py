@@ -18,6 +18,7 @@ from paceline.serve_config import pool_sizes
 # Admission is the target's own, so that a full queue is a quick 429. Serve must never queue first.
 _UNLIMITED = 100_000
 DRAIN_SECONDS = 120
+_INGRESS_DRAIN_SECONDS = 3600  # Its streams cannot move elsewhere, as a target's can.
 _PREFERRING_ROUTER = "paceline.deployments.preference:PreferringRouter"
 
 
@@ -73,6 +74,6 @@ def _deployment(
         health_check_period_s=3,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=_INGRESS_DRAIN_SECONDS if kind is Ingress else DRAIN_SECONDS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )(kind)

@@ -190,6 +190,10 @@ class Settings(BaseModel):
         for name, least in (("targets", self.targets), ("drafters", self.drafter_replicas)):
             if (most := getattr(self, f"max_{name}") or least) < least:
                 raise ValueError(f"max_{name} is {most}, which is below the {least} {name}")
+        scales = self.max_targets or self.max_drafters or self.max_ingresses > 1
+        for name in ("upscale_delay_s", "downscale_delay_s"):
+            if getattr(self, name) != Settings.model_fields[name].default and not scales:
+                raise ValueError(f"{name} is set, but no pool has a maximum such as max_targets")
         return self
 
     @property

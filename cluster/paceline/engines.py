@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 # Of what a colocated drafter leaves free, the most that its own cache takes.
 _COLOCATED_CACHE_SHARE = 0.05
+_TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full targets do.
 
 
 def load_target(
@@ -110,7 +111,7 @@ def load_drafter(
     one_request = pages_for(models.max_model_len + checkpoint.config.block_size)
     pages = min(
         spare // page_bytes,
-        (settings.max_targets or settings.targets) * settings.max_num_seqs * one_request,
+        (1 if colocated else _TARGETS_EACH) * settings.max_num_seqs * one_request,
     )
     model = DFlashModel(checkpoint, target, backend, models.max_model_len, max(pages, 1))
     blocks = (

@@ -4,6 +4,7 @@ Noise depends only on the seed and the position, so the text goes on as it would
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Collection
@@ -20,8 +21,10 @@ SILENCE_SECONDS = 8.0
 """A target that says nothing for this long counts as hung."""
 OUTAGE_SECONDS = 300.0
 """How long a request waits for any target to take it."""
-# A request may be what kills its targets. These are the losses that it is allowed while running:
+# A request may be what kills its targets. It may lose so many while running and
+# without progress, and so many in all:
 _STRIKES_IN_A_ROW, _STRIKES = 3, 8
+_RECOVERED_SECONDS = 15.0  # A lost target that still reports after this long had only stalled.
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,20 @@ async def with_failover(
     on_loss: Callable[[], object] = lambda: None,
 ) -> AsyncGenerator[list[Commit], None]:
     output: list[int] = []
-    lost: set[str] = set()
+    lost: dict[str, float] = {}
     strikes = in_a_row = 0
+    # A target that only stalled may still hold an earlier attempt, so each has its own id.
+    names = itertools.chain([request.id], map(f"{request.id}.{{}}".format, itertools.count(1)))
     heard_at, spared = time.monotonic(), int(len(targets()) > 1)
     while time.monotonic() - heard_at < OUTAGE_SECONDS:
-        if in_a_row == _STRIKES_IN_A_ROW - 1 and len(targets() - lost) <= spared:
+        recent = time.monotonic() - _RECOVERED_SECONDS
+        lost = {name: at for name, at in lost.items() if at > recent}
+        if in_a_row == _STRIKES_IN_A_ROW - 1 and len(targets() - lost.keys()) <= spared:
             await asyncio.sleep(0.5)  # A suspect's last try must not be on the last survivor.
             continue
         holder: Alive | None = None
         try:
-            async with aclosing(attempt(request, lost)) as messages:
+            async with aclosing(attempt(replace(request, id=next(names)), lost)) as messages:
                 while True:
                     async with asyncio.timeout(SILENCE_SECONDS):
                         message = await anext(messages)
@@ -69,9 +76,9 @@ async def with_failover(
             if holder is None:
                 await asyncio.sleep(0.2)
                 continue
-        lost.add(holder.replica)
+        lost[holder.replica] = time.monotonic()
         on_loss()
-        strikes, in_a_row = strikes + (not holder.queued), in_a_row + (not holder.queued)
+        strikes, in_a_row = strikes + 1, in_a_row + (not holder.queued)
         if in_a_row >= _STRIKES_IN_A_ROW or strikes >= _STRIKES:
             raise Unavailable(f"{strikes} targets were lost while running this request")
         logger.warning(

@@ -17,7 +17,7 @@ from paceline_workers.target.steering import Steering
 
 class GrammarCompiler:
     def __init__(self, config: TargetConfig) -> None:
-        self._config, self._threads = config, ThreadPoolExecutor(2)
+        self._config, self._threads = config, ThreadPoolExecutor(16)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError
+from rich.console import Console
+from rich.progress import Progress
 
 from paceline.config import ENGINE_SETTINGS, read_settings
 from paceline.frontend.chat import Chat
@@ -24,7 +26,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class SamplingParams(Options):
-    """The HTTP API's options, with vLLM's defaults. `max_tokens=None` fills the context."""
+    """The HTTP API's options and defaults. `max_tokens` is 16, and None fills the context."""
 
     model_config = ConfigDict(strict=False)
 
@@ -61,6 +63,8 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """A prompt is a text, token ids, or a mapping with `prompt` or `prompt_token_ids`."""
         one = isinstance(prompts, str | Mapping) or (
@@ -71,18 +75,21 @@ class LLM:
             sources,
             sampling_params,
             lambda source, options: self._frontend.complete([source], options),
+            use_tqdm,
         )
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = False,
         **options: Any,
     ) -> list[RequestOutput]:
         """`options` are a chat request's, such as `tools` and `chat_template_kwargs`."""
         batch: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
         chats = [Chat.read({"messages": list(each)} | options) for each in batch]
-        return self._batch(chats, sampling_params, self._frontend.chat)
+        return self._batch(chats, sampling_params, self._frontend.chat, use_tqdm)
 
     def close(self) -> None:
         self._close()
@@ -98,6 +105,7 @@ class LLM:
         sources: Sequence[T],
         params: SamplingParams | Sequence[SamplingParams] | None,
         start: Callable[[T, Options], Awaitable["Answer"]],
+        show_progress: bool,
     ) -> list[RequestOutput]:
         each = (
             params if isinstance(params, Sequence) else [params or SamplingParams()] * len(sources)
@@ -109,9 +117,9 @@ class LLM:
             source: T, own: SamplingParams, answer: "Answer", room: asyncio.Semaphore
         ) -> RequestOutput:
             async with room:
-                return request_output(
-                    source, own.logprobs, own.prompt_logprobs, answer, await answer.whole()
-                )
+                choices = await answer.whole()
+            bar.advance(progress)
+            return request_output(source, own.logprobs, own.prompt_logprobs, answer, choices)
 
         async def run() -> list[RequestOutput]:
             # All are checked before any runs, so that a bad last prompt wastes no time.
@@ -127,7 +135,9 @@ class LLM:
                 raise failures.exceptions[0] from None
             return [task.result() for task in tasks]
 
-        return self._run(run())
+        with Progress(console=Console(stderr=True), disable=not show_progress) as bar:
+            progress = bar.add_task("Prompts", total=len(sources))
+            return self._run(run())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         if not self._close.alive:

@@ -1,4 +1,4 @@
-"""Prompt files: JSON Lines with `prompt` and, optionally, `set`."""
+"""Prompt files: JSON Lines with `prompt` and, optionally, `set` and `answer`."""
 
 from collections import Counter
 from pathlib import Path
@@ -13,6 +13,7 @@ BUILT_IN = Path(__file__).parent / "data" / "prompts.jsonl"
 class Prompt(BaseModel):
     prompt: str = Field(min_length=1)
     set: str | None = None
+    answer: str | int | float | None = None
 
 
 def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:

@@ -5,6 +5,7 @@ from typing import Any
 from paceline.config import Settings
 
 APPLICATION, IMPORT_PATH = "paceline", "paceline.app:build"
+POLICY = "paceline.deployments.scaling:by_load"
 SIZES = {
     "Target": ("targets", "max_targets"),
     "Drafter": ("drafters", "max_drafters"),
@@ -45,6 +46,6 @@ def _size(settings: Settings, least: int, most: int | None) -> dict[str, Any]:
         **{name: getattr(settings, name) for name in DELAYS},
         "metrics_interval_s": 2,
         "look_back_period_s": 6,
-        "policy": {"policy_function": "paceline.deployments.scaling:by_load"},
+        "policy": {"policy_function": POLICY},
     }
     return {"autoscaling_config": scaling}

@@ -202,6 +202,7 @@ class TargetService:
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
+        self.report_soon()
         for stream in self._streams.values():
             stream.commits.put_nowait(error)
 

@@ -1,6 +1,7 @@
 """How much memory an engine's weights and steps take, and how the rest is shared out."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import gguf
@@ -19,6 +20,7 @@ from paceline_workers.requests import MAX_BUDGET
 from paceline_workers.target.device_verifier import SCORED_AT_ONCE
 from paceline_workers.target.sampling import SORTED_AT_ONCE
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GPU_UTILIZATION = 0.9
 # A CPU cache is only committed as it is used. This is the most of the machine that it may become.
 _CPU_FILL = 0.125
@@ -71,7 +73,7 @@ def spare_bytes(
 ) -> int:
     """What is left for a cache. On a GPU, refuses a model whose `needs` leave nothing."""
     if not on_gpu(backend):
-        return int(psutil.virtual_memory().total * _CPU_FILL)
+        return int(host_bytes() * _CPU_FILL)
     torch.cuda.empty_cache()
     (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
     utilization = settings.gpu_memory_utilization or _GPU_UTILIZATION
@@ -108,7 +110,7 @@ def share_out(
     one_request, size = pages_for(plan.positions + MAX_BUDGET), backend.dtype.itemsize
     page_bytes, seat_bytes = plan.page_bytes(size), plan.seat_bytes(size)
     least, seats = least_cache_bytes(plan, backend), settings.max_num_seqs
-    memory = least + spare if on_gpu(backend) else psutil.virtual_memory().total
+    memory = least + spare if on_gpu(backend) else host_bytes()
     if asked := settings.kv_cache_memory_bytes:
         if asked < least:
             raise PacelineError(
@@ -124,7 +126,7 @@ def share_out(
         spare -= snapshots * seat_bytes
     more = (spare - (seats - 1) * seat_bytes) // page_bytes if page_bytes else seats * one_request
     features = PAGE_SIZE * taps * plan.stack.hidden_size * max(size, 2)
-    on_host = int(psutil.virtual_memory().total * _FEATURES_FILL) // max(features, 1)
+    on_host = int(host_bytes() * _FEATURES_FILL) // max(features, 1)
     wanted = (seats + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
     pages = min(one_request + more, wanted, max(on_host, one_request))
     if (total := pages * page_bytes + seats * seat_bytes) > memory:
@@ -137,3 +139,10 @@ def share_out(
 
 def _gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def host_bytes() -> int:
+    """The machine's memory, or a container's limit if that is less."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdigit() else total

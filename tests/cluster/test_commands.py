@@ -49,14 +49,16 @@ def check_runs(path, modes, concurrencies):
     ]
     for run in runs:
         assert run["texts_agreeing"] == run["requests"] == max(12, run["concurrency"])
-        assert run["tokens_per_second"] > 0
+        assert run["tokens_per_round"] == pytest.approx(1 + sum(run["acceptance_by_position"]))
+        assert all(0 <= each["p50"] <= each["p99"] for each in run["latencies_ms"].values())
         assert run["mode"] != "off" or run["tokens_per_round"] == run["ratio_to_plain"] == 1
         assert run["mode"] != "tree:7" or run["tokens_per_round"] > 1
 
 
 def test_bench(paceline, tmp_path):
     options = ["--max-tokens", 24, "--concurrency", "1,16", "--json", tmp_path / "runs.json"]
-    assert "tree:7" in paceline("bench", TINY, *options)
+    assert "tree:7" in paceline("bench", TINY, *options, "--plot", tmp_path / "a plot.svg")
+    assert "tree:7" in (tmp_path / "a plot.svg").read_text()
     check_runs(tmp_path / "runs.json", ["off", "chain:3", "tree:7", "auto"], [1, 16])
 
 

@@ -14,9 +14,11 @@ from tests.support import PROMPT, drafter_engine, run, target_engine, tokens_of,
 
 def stream(*scripts, targets="1234"):
     """A script has a letter for each event: `t`oken, `q`ueued, `d`eath, `h`ang or `o`verload."""
-    attempts = []
+    attempts, ids = [], set()
 
     async def attempt(request, avoid):
+        assert request.id not in ids, "a stalled target may still hold that one"
+        ids.add(request.id)
         attempts.append((list(request.output), set(avoid)))
         script, count = scripts[len(attempts) - 1], len(request.output)
         yield Alive(str(len(attempts)), "q" in script)
@@ -55,8 +57,15 @@ def test_a_suspect_is_kept_from_the_last_target(monkeypatch):
         stream("d", "d", "tttt", targets="123")
 
 
-def test_a_request_is_not_blamed_while_it_is_queued():
-    assert stream(*["qd"] * 10, "tttt")[0] == [1, 2, 3, 4]
+def test_targets_that_only_stalled_count_as_survivors_again(monkeypatch):
+    monkeypatch.setattr(failover, "_RECOVERED_SECONDS", 0.2)
+    assert stream("d", "d", "tttt", targets="12")[0] == [1, 2, 3, 4]
+
+
+def test_a_request_is_blamed_less_while_it_is_queued():
+    assert stream(*["qd"] * 7, "tttt")[0] == [1, 2, 3, 4]
+    with pytest.raises(Unavailable, match="8 targets were lost"):
+        stream(*["qd"] * 8, "tttt")
 
 
 def test_a_refusal_is_not_retried():

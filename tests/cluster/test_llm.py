@@ -23,7 +23,9 @@ def llm():
 def test_a_batch_larger_than_any_queue_keeps_its_order(llm):
     lengths = [1 + index % 9 for index in range(400)]
     results = llm.generate(
-        [PROMPT] * 400, [SamplingParams(temperature=0, max_tokens=n) for n in lengths]
+        [PROMPT] * 400,
+        [SamplingParams(temperature=0, max_tokens=n) for n in lengths],
+        use_tqdm=True,
     )
     assert [each.outputs[0].token_ids for each in results] == [GREEDY[:n] for n in lengths]
 

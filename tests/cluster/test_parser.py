@@ -47,6 +47,7 @@ JSON = '<tool_call>\n{"name": "f", "arguments": {"s": "é</tool_call>"}}\n</tool
 BARE = '{"name": "f", "parameters": {"s": "}"}}'
 PAIRS = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>7</arg_value>\n" for key in "sn")
 LAGUNA = f"<tool_call>f\n{PAIRS}</tool_call>"
+UNCLOSED = qwen(s="a").replace("</parameter>", "")
 USE, HI = Text("reasoning", "Use f."), Text("content", "Hi")
 CASES = [
     (
@@ -56,7 +57,13 @@ CASES = [
     ),
     ("Use f.</think>Hi", {"reasoning": "open"}, [USE, HI]),
     ("Use f.", {"reasoning": "open"}, [USE]),
-    (f"{JSON}</think>", {"reasoning": "open"}, [Text("reasoning", JSON)]),
+    (f"Use f.\n{qwen()}", {"reasoning": "open"}, [USE, call()]),
+    (f"Hi <tool_call>\n{qwen()}", {}, [Text("content", "Hi <tool_call>"), call()]),
+    (
+        UNCLOSED + qwen(s="b</parameter>c"),
+        {},
+        [Text("content", UNCLOSED), call(s="b</parameter>c")],
+    ),
     (" <thin <think> \n", {"reasoning": "maybe"}, [Text("content", " <thin <think> \n")]),
     (JSON, {"tools": {}}, [Text("content", JSON)]),
     (f"Hi {JSON[:-3]}", {}, [Text("content", f"Hi {JSON[:-3]}")]),

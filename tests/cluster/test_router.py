@@ -152,8 +152,9 @@ def test_a_request_follows_its_prefix_unless_that_target_is_overloaded():
 def test_the_router_spreads_a_burst_and_avoids_whom_it_is_told_to():
     async def route():
         central = Router()
-        for name in "ab":
-            await central.plan(Replica("target", name, "node", 1, 0), Load(CPU, {}, 8, 0.6))
+        for name in "abc":
+            replica = Replica("target", name, "node", 1, 0, ready=name != "c")
+            await central.plan(replica, Load(CPU, {}, 8, 0.6))
         return [await central.route([], avoid) for avoid in ("", "", "", "", "a", "a", "ab")]
 
     assert asyncio.run(route()) == [*"ababbb", None]

@@ -88,6 +88,9 @@ def test_min_tokens_and_stop_tokens(server):
         ({"choice": ['a "quoted" é🙂', "another one"]}, 'a "quoted" é🙂|another one'),
         ({"grammar": 'root ::= "yes, sir" | "no, never"'}, "yes, sir|no, never"),
         ({"grammar": 'start: "(" /[xy]{9}/ ")"'}, r"\([xy]{9}\)"),
+        ({"grammar": '?start: "a long one" | "by far"'}, "a long one|by far"),
+        ({"regex": r"^\d{20}$"}, "[0-9]{20}"),
+        ({"regex": r"a<\|im_end\|>b"}, r"a<\|im_end\|>b"),
         (
             {"json": THREE},
             r"\[((true|false),? ?){3}\]",

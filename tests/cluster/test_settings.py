@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paceline import PacelineError, Settings, backends, engines
+from paceline import PacelineError, Settings, backends, engines, sizing
 from paceline.config import read_settings
 from paceline.deployments.placement import check_gpus, gpu_shares
 from paceline.models import Models, resolve_models
@@ -146,3 +146,10 @@ def test_local_paths_are_pinned_for_replicas(monkeypatch):
 
 def test_the_settings_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == settings_page.page()
+
+
+@pytest.mark.parametrize(("stated", "limited"), [("4096\n", True), ("max\n", False)])
+def test_a_container_s_memory_limit_counts(monkeypatch, tmp_path, stated, limited):
+    (tmp_path / "memory.max").write_text(stated)
+    monkeypatch.setattr(sizing, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    assert (sizing.host_bytes() == 4096) == limited

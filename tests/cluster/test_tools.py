@@ -64,6 +64,18 @@ def test_a_model_that_would_rather_talk_can_be_made_to_call(template):
         assert in_every_mode(server, tools=STRICT) == ("", "No.", [], "stop")
 
 
+def test_a_loose_tool_s_schema_is_never_refused(server):
+    odd = {"name": "weather", "parameters": {"properties": {"city": {"pattern": "^(?!x)"}}}}
+    with server.saying(tagged(OSLO)):
+        assert server.chat(tools=[{"function": odd}], tool_choice="required")[2] == CALLS[:1]
+
+
+def test_reasoning_that_a_message_has_begun(server):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>Let me"}]
+    with server.saying(" see</think>Yes"):
+        assert server.chat(messages=messages, continue_final_message=True)[:2] == (" see", "Yes")
+
+
 def test_a_strict_tool_gets_only_what_its_schema_allows(server):
     with server.saying("So:" + tagged('{"town": 1}')):
         _, content, calls, _ = in_every_mode(server, tools=STRICT, parallel_tool_calls=False)
@@ -133,6 +145,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"messages": HELLO * 8193}, "at most 8192"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "may not set chat_template"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
+        ({"prediction": {"content": "q" * 600}}, "prediction has 600 tokens"),
         ({"top_logprobs": 1}, "needs logprobs"),
     ],
     ids=lambda value: str(value)[:30],

@@ -74,7 +74,10 @@ def test_a_strict_dry_run(kubectl, folder):
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_what_the_api_server_does_not_check(folder):
     (spec,) = (d["spec"] for d in yaml.safe_load_all(manifest(folder)) if d["kind"] == "RayService")
-    sized = parse_config(yaml.safe_load(spec["serveConfigV2"])).sized
+    config = parse_config(yaml.safe_load(spec["serveConfigV2"]))
+    sized, pools = config.sized, config.schema.applications[0].deployments
+    for pool, gpus in zip(pools, (sized.target_gpus, sized.drafter_gpus, 0), strict=True):
+        assert gpus or pool.max_replicas_per_node == 1, "or its group would never grow"
     assert spec["upgradeStrategy"]["type"] == "NewCluster"
     cluster = spec["rayClusterConfig"]
     assert f"ray[serve]=={cluster['rayVersion']}" in (ROOT / "pyproject.toml").read_text()

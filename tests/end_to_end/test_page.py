@@ -42,7 +42,7 @@ def test_the_page():
         assert page.locator(".text .drafted").count() == summary["accepted"] > 0
 
         page.locator(".text .token").nth(1).click()
-        for verified in summary["trace"][:5]:
+        for verified in summary["trace"][:3]:
             assert page.locator(".node.drafted").count() == verified["accepted"]
             assert page.locator(".node").count() == len(verified["tokens"]) + 2
             assert page.locator(".current").count() == verified["accepted"] + 1

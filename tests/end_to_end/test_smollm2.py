@@ -168,7 +168,7 @@ def test_penalties_move_within_a_block(quantized, penalty):
 
 
 def test_drafting_backs_off_after_a_prompt_far_longer_than_the_drafter_s_training():
-    days = " ".join(f"On day {day} the tide rose {day * 7 % 13} feet." for day in range(500))
+    days = " ".join(f"On day {day} the tide rose {day * 7 % 13} feet." for day in range(545))
     with Server(model=SMOL, drafter="default") as server:
         prompt = server.chat_prompt([{"role": "user", "content": f"{days}\nSummarise this."}])
         assert len(prompt) > 7000

@@ -158,3 +158,13 @@ def test_the_link_between_two_processes():
     check_golden_rounds(engine, SocketLink(ours.recv(), timeout=60), "deepspec_dspark", 6)
     ours.send(None)
     process.join()
+
+
+@pytest.mark.parametrize("penalty", [0, 2], ids=["replayed", "launched"])
+def test_log_probabilities_and_penalties(penalty):
+    request = Request("a", PROMPT, 4, Sampling(presence_penalty=penalty), logprobs=0)
+    plain = run(support.target_engine(()), request)
+    link = support.ReplayLink(PROMPT + tokens_of(plain) * 2)
+    drafted = run(engine_of(support.tiny_target()), request, support.tree(3), link)
+    ours, theirs = ([s.chosen for c in commits for s in c.logprobs] for commits in (drafted, plain))
+    assert (len(ours), ours) == (4, pytest.approx(theirs, abs=1e-3))

@@ -5,6 +5,7 @@ from hypothesis import given, strategies
 
 from paceline_kernels.noise import gumbel, noise_key, pack_noise
 from paceline_workers.requests import Sampling
+from paceline_workers.target.adjustments import adjust
 from paceline_workers.target.sampling import choose, cut_offs, floors
 from tests.support import backend
 
@@ -27,7 +28,7 @@ def test_matches_sorting(temperature, top_k, top_p, seed):
     sampling = Sampling(temperature, top_k, top_p, seed, {5: 4.0})
     for position in range(5):
         expected = ids[kept][(scaled + gumbel(noise_key(seed, position), ids))[kept].argmax()]
-        assert choose(BACKEND, LOGITS, sampling, position) == expected
+        assert choose(BACKEND, adjust(LOGITS, sampling, None), sampling, position) == expected
         noise = pack_noise([(noise_key(seed, position), temperature)])
         lowest = floors(biased[None], torch.tensor([temperature]), cut_offs([sampling]))
         assert BACKEND.choose(biased[None], noise, lowest) == expected

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from paceline.client import Remote, connect
 from paceline.config import Settings
@@ -18,8 +19,9 @@ from paceline_workers.errors import PacelineError
 class Sample:
     text: str = ""
     tokens: int = 0
-    rounds: int | None = None
-    """None from a server that does not report them."""
+    accepted: list[int] = field(default_factory=list)
+    """In each round. Empty from a server that does not report them."""
+    right: bool | None = None
     began: float = field(default_factory=time.perf_counter)
     first_token_at: float = 0.0
     last_token_at: float = 0.0
@@ -47,7 +49,8 @@ async def _ask_locally(frontend: Frontend, prompt: str, options: Options) -> Sam
     answer = await frontend.chat(chat, options)
     async for delta in answer.deltas():
         sample.receive(delta.reasoning + delta.text)
-    sample.tokens, sample.rounds = answer.output_tokens, answer.speculation["rounds"]
+    sample.tokens = answer.output_tokens
+    sample.accepted = [each.accepted for each in answer.completions[0].account.rounds]
     return sample
 
 
@@ -58,28 +61,31 @@ async def http_client(url: str, model: str | None, api_key: str | None) -> Async
 
 
 async def _ask_server(remote: Remote, prompt: str, options: Options) -> Sample:
-    body = options.model_dump(exclude_unset=True) | {
+    body: dict[str, Any] = options.model_dump(exclude_unset=True) | {
         "messages": [{"role": "user", "content": prompt}]
     }
-    if options.speculation.wish == Options().speculation.wish:
+    if remote.owner == "paceline":
+        body["speculation"]["trace"] = True
+    elif options.speculation.wish == Options().speculation.wish:
         body.pop("speculation", None)  # So that `auto` works on servers that refuse the field.
     if remote.owner not in ("paceline", "vllm", "sglang"):
         body.pop("cache_salt", None)
     if remote.owner == "llamacpp":
         body["cache_prompt"] = False
-    sample = Sample()
+    sample, speculates = Sample(), False
     async for chunk in remote.chat(body):
         for delta in (choice["delta"] for choice in chunk.get("choices", [])):
             sample.receive((delta.get("reasoning_content") or "") + (delta.get("content") or ""))
         if chunk.get("usage"):
             sample.tokens = chunk["usage"]["completion_tokens"]
         if chunk.get("speculation"):
-            sample.rounds = chunk["speculation"]["rounds"]
+            speculates = True
+            sample.accepted = [each["accepted"] for each in chunk["speculation"].get("trace", ())]
     if not sample.tokens:
         raise PacelineError(
             f"{remote.url} reports no usage in its streams, so tokens cannot be counted"
         )
-    if "speculation" in body and sample.rounds is None:
+    if "speculation" in body and not speculates:
         raise PacelineError(
             f"{remote.url} ignores the speculation field; measure it with --modes auto"
         )

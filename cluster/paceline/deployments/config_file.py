@@ -12,7 +12,7 @@ from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDepl
 
 from paceline.config import Settings, read_settings, unknown
 from paceline.deployments.loopback import LOOPBACK
-from paceline.serve_config import DELAYS, IMPORT_PATH, SIZES, pool_sizes
+from paceline.serve_config import DELAYS, IMPORT_PATH, POLICY, SIZES, pool_sizes
 from paceline_workers.errors import PacelineError, describe
 
 _MAX_BYTES = 2**20
@@ -109,7 +109,13 @@ def _sizes(application: ServeApplicationSchema) -> dict[str, int]:
 
 
 def _counts(entry: DeploymentSchema) -> tuple[int, int] | None:
-    if isinstance(entry.autoscaling_config, dict):
-        scaling = AutoscalingConfig(**entry.autoscaling_config)
+    given = entry.autoscaling_config if isinstance(entry.autoscaling_config, dict) else {}
+    if (given or entry.num_replicas == "auto") and "policy" not in given:
+        raise PacelineError(
+            f"{entry.name} would scale by Serve's count of calls. "
+            f"Give its autoscaling_config this line: policy: {{policy_function: '{POLICY}'}}"
+        )
+    if given:
+        scaling = AutoscalingConfig(**given)
         return scaling.min_replicas, scaling.max_replicas
     return (entry.num_replicas,) * 2 if isinstance(entry.num_replicas, int) else None

@@ -110,7 +110,7 @@ class Target:
         service, metrics = self._service, []
         if time.monotonic() - self._collected_at > HEARTBEAT_SECONDS:
             self._collected_at, metrics = time.monotonic(), service.collect()
-        ready = self._leases is None or service.link is not None
+        ready = not service.failure and (self._leases is None or service.link is not None)
         details = self._place | service.details
         replica = describe(
             "target", service.requests, ready=ready, details=details, metrics=metrics

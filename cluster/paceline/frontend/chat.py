@@ -65,6 +65,7 @@ class Function(Fields):
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
+    cache_control: Json | None = None
 
 
 class _Named(Fields):

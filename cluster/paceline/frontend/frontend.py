@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from paceline.errors import UnknownModel
@@ -41,7 +40,6 @@ class Frontend:
         self.tokenizer = self.prompter.tokenizer
         self._target, self._on_end = target, on_end
         self._defaults = read_defaults(config.source)
-        self._grammars = ThreadPoolExecutor(2)  # Their own, so that prompts never wait for them.
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.models.name):
@@ -109,14 +107,16 @@ class Frontend:
         if needs_grammar(*wanted):
             if options.ignore_eos:
                 raise PacelineError("ignore_eos cannot be true for a reply that follows a grammar")
-            grammar = await asyncio.wrap_future(
-                self._grammars.submit(reply_grammar, self.tokenizer, *wanted)
-            )
+            grammar = await reply_grammar(self.tokenizer, *wanted)
         prediction: Sequence[int] = ()
         if options.prediction:
             prediction = await asyncio.to_thread(
                 self.prompter.encode, options.prediction, False, "prediction"
             )
+            if len(prediction) > (limit := self.models.max_model_len):
+                raise PacelineError(
+                    f"the prediction has {len(prediction)} tokens, over the limit of {limit}"
+                )
         own = options.model_copy(
             update={k: v for k, v in self._defaults.items() if k not in options.model_fields_set}
         )

@@ -1,10 +1,7 @@
 """One grammar for a whole reply: its reasoning, and then its format or its tool calls."""
 
+import asyncio
 import json
-import subprocess
-import sys
-from functools import lru_cache
-from pathlib import Path
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -14,9 +11,9 @@ from paceline.frontend.fields import Json
 from paceline.frontend.options import StructuredOutputs
 from paceline.frontend.syntax import CALL, END_CALL, END_THINK, THINK, Reading
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.frontend.trials import try_out
 from paceline_workers.errors import PacelineError
 
-TRIAL_SECONDS = 10
 # With free whitespace a small model can write nothing else, and the grammar can force little.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = "/(?s:.*)/"
@@ -26,10 +23,25 @@ def needs_grammar(shape: StructuredOutputs | None, reading: Reading, must_call: 
     return bool(shape or must_call or any(tool.strict for tool in reading.tools.values()))
 
 
-def reply_grammar(
+async def reply_grammar(
     tokenizer: Tokenizer, shape: StructuredOutputs | None, reading: Reading, must_call: bool
 ) -> str:
-    """Slow the first time that it sees a schema."""
+    tools = list(reading.tools.values())
+    parts = {f"tool{at}": _arguments(tool) for at, tool in enumerate(tools)}
+    if shape and not must_call:
+        parts["shape"] = await asyncio.to_thread(_shape, shape)
+    for name, tool, sound in zip(parts, tools, await try_out(parts.values()), strict=False):
+        if not (sound or tool.strict):
+            parts[name] = _json({"type": "object"})
+    rules = _rules(tokenizer, "shape" in parts, reading, must_call)
+    # llguidance would force such text as the one token, and then refuse that as special.
+    if tokenizer.holds_added_token(json.dumps(parts, ensure_ascii=False).replace("\\", "")):
+        rules.insert(0, '%llguidance {"no_forcing": true}')
+    named = (part | {"name": name} for name, part in parts.items())
+    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
+
+
+def _rules(tokenizer: Tokenizer, shaped: bool, reading: Reading, must_call: bool) -> list[str]:
 
     def tag(text: str) -> str:
         token = tokenizer.tag_id(text)
@@ -39,7 +51,6 @@ def reply_grammar(
         lazy = "[lazy]" if tokenizer.tag_id(text) is None else ""
         return f"{name}{lazy}: {_ANY_TEXT} {tag(text)}"
 
-    parts = {f"tool{at}": _arguments(tool) for at, tool in enumerate(reading.tools.values())}
     rules, bodies = [], []
     if reading.tools:
         key = "parameters" if reading.bare_calls else "arguments"
@@ -48,8 +59,7 @@ def reply_grammar(
         rules.append(f'closed: "\\n" call "\\n" {tag(END_CALL)}')
         one, between = ("call", '"; "') if reading.bare_calls else (f"{tag(CALL)} closed", '"\\n"')
         bodies.append(one if reading.one_call else f"{one} ({between} {one})*")
-    if shape and not must_call:
-        parts["shape"] = _shape(shape)
+    if shaped:
         bodies.append("@shape")
     elif reading.bare_calls and not must_call:
         bodies.append("/(?s:\\s*[^{\\s].*)/")
@@ -60,12 +70,7 @@ def reply_grammar(
         rules.append(text_until("thought", END_THINK))
     thought = "thought /\\n{0,2}/"
     opening = {"no": "", "maybe": f"({tag(THINK)} {thought})?", "open": thought}[reading.reasoning]
-
-    _try_out(json.dumps([json.dumps({"grammars": [part]}) for part in parts.values()]))
-    start = {"lark_grammar": "\n".join([f"start: {opening} ({' | '.join(bodies)})", *rules])}
-    return json.dumps(
-        {"grammars": [start, *(part | {"name": name} for name, part in parts.items())]}
-    )
+    return [f"start: {opening} ({' | '.join(bodies)})", *rules]
 
 
 def _arguments(tool: Function) -> Json:
@@ -84,23 +89,9 @@ def _shape(shape: StructuredOutputs) -> Json:
         choices = (json.dumps(each, ensure_ascii=False) for each in shape.choice)
         return {"lark_grammar": f"start: {' | '.join(choices)}"}
     if shape.regex:
-        return {"lark_grammar": f"start: /{regex_to_lark(shape.regex)}/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(shape.regex, 'dw')}/"}
+    source = shape.grammar or ""
     try:
-        return {"lark_grammar": any_to_lark(shape.grammar or "")}
+        return {"lark_grammar": any_to_lark(source) if "::=" in source else source}
     except Exception as error:  # The library raises nothing narrower.
         raise PacelineError(f"the grammar is refused: {error}") from None
-
-
-@lru_cache(maxsize=64)
-def _try_out(grammars: str) -> None:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
-    try:
-        subprocess.run(
-            command, input=grammars.encode(), capture_output=True, timeout=TRIAL_SECONDS, check=True
-        )
-    except subprocess.TimeoutExpired:
-        raise PacelineError(
-            f"the grammar or schema takes over {TRIAL_SECONDS} s to compile"
-        ) from None
-    except subprocess.CalledProcessError:
-        raise PacelineError("the grammar or schema has too long a chain of definitions") from None

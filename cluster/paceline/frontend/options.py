@@ -86,6 +86,8 @@ class Common(Sampled):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
+    include_stop_str_in_output: Literal[False] = False
+    best_of: Literal[1] = 1
     cache_salt: str = Field("", max_length=1024)
     speculation: Speculation = Speculation()
 

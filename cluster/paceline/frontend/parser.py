@@ -71,17 +71,19 @@ class ReplyParser:
         yield from ()
 
     def _reasoning(self) -> _Step:
-        text, closed = self._take_until(END_THINK, "\n")
+        """Models sometimes go straight to a call."""
+        tagged = self._reading.tools and not self._reading.bare_calls
+        text, closed = self._take_until((END_THINK, CALL) if tagged else (END_THINK,), "\n")
         yield Text("reasoning", text)
         if closed:
-            self._unread, self._gap = self._unread[len(END_THINK) :], ""
+            self._unread, self._gap = self._unread.removeprefix(END_THINK), ""
             self._state, self._strip = self._body, "\n"
 
     def _content(self) -> _Step:
         if self._reading.bare_calls or not self._reading.tools:
             text, self._unread = self._unread, ""
         else:
-            text, opened = self._take_until(CALL, " \n")
+            text, opened = self._take_until((CALL,), " \n")
             if opened:
                 self._state, self._searched = self._call, 0
         yield Text("content", text)
@@ -101,20 +103,25 @@ class ReplyParser:
         while (at := self._unread.find(closing, self._searched)) >= 0:
             self._searched = end = at + len(closing)
             call = read_call(self._unread[:end] if bare else self._unread[len(CALL) : at], tools)
-            if call and (call.name in tools or not bare):
+            start = 0 if call or bare else self._unread.rfind(CALL, 0, at)
+            if start:  # What came before was malformed, or only spoke of the tag.
+                call = read_call(self._unread[start + len(CALL) : at], tools)
+            if call and (call.name in tools or not (bare or start)):
+                if start:
+                    yield Text("content", self._gap + self._unread[:start].rstrip(" \n"))
                 self.calls += 1
                 self._unread, self._gap = self._unread[end:], ""
                 self._state, self._strip = self._body, " \n;" if bare else " \n"
                 yield call
                 return
 
-    def _take_until(self, tag: str, blanks: str) -> tuple[str, bool]:
-        """The text that is surely neither the tag nor the blanks before it, and whether it came."""
+    def _take_until(self, tags: tuple[str, ...], blanks: str) -> tuple[str, bool]:
+        """The text that is surely neither a tag nor the blanks before it, and whether one came."""
         text = self._gap + self._unread
-        found = (at := text.find(tag)) >= 0
-        if not found:
-            ends = range(max(0, len(text) - len(tag)), len(text) + 1)
-            at = next(end for end in ends if tag.startswith(text[end:]))
+        at = min((text.index(tag) for tag in tags if tag in text), default=-1)
+        if not (found := at >= 0):
+            ends = range(max(0, len(text) - max(map(len, tags))), len(text) + 1)
+            at = next(end for end in ends if any(tag.startswith(text[end:]) for tag in tags))
         sure = text[:at].rstrip(blanks)
         self._gap, self._unread = text[len(sure) : at], text[at:]
         return sure, found

@@ -45,7 +45,7 @@ class Prompter:
         )
         tokens = self.raw(text, add_special_tokens=False).tokens
         reading = Reading(
-            self._syntax.reasoning_after(text, continued),
+            self._syntax.reasoning_after(text, messages[-1]["content"] if continued else ""),
             {function.name: function for function in chat.callable},
             bare_calls=self._syntax.calls == "bare",
             one_call=chat.one_call,

@@ -15,11 +15,14 @@ from paceline.frontend.fields import Json
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 _QWEN_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_QWEN_ARGUMENT = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_QWEN_ARGUMENT = re.compile(
+    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
+)
 _LAGUNA_FUNCTION = re.compile(r"([\w.:/-]+)\s*(<arg_key>.*</arg_value>|)", re.DOTALL)
 _LAGUNA_ARGUMENT = re.compile(
-    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL
+    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))", re.DOTALL
 )
+_TWO_CALLS = re.compile(r"</tool_call>\s*<tool_call>")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -55,11 +58,12 @@ class Syntax:
             return cls(reasons, "tagged")
         return cls(reasons, "bare" if "ipython" in template and "parameters" in template else None)
 
-    def reasoning_after(self, prompt: str, continued: bool) -> Literal["no", "maybe", "open"]:
+    def reasoning_after(self, prompt: str, begun: str) -> Literal["no", "maybe", "open"]:
+        """`begun` is the start of the reply, if the prompt ends with one."""
         end = prompt.rstrip()
-        if self.reasons and end.endswith(THINK):
+        if self.reasons and (end.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK)):
             return "open"
-        return "maybe" if self.reasons and not continued and not end.endswith(END_THINK) else "no"
+        return "maybe" if self.reasons and not begun and not end.endswith(END_THINK) else "no"
 
 
 def read_call(body: str, tools: Mapping[str, Function]) -> Call | None:
@@ -69,6 +73,8 @@ def read_call(body: str, tools: Mapping[str, Function]) -> Call | None:
         if body.startswith("{"):
             value = pydantic_core.from_json(body)
             return _call(value.get("name"), value.get("arguments", value.get("parameters", {})))
+        if _TWO_CALLS.search(body):  # The first left a value open.
+            return None
         for function, argument in (
             (_QWEN_FUNCTION, _QWEN_ARGUMENT),
             (_LAGUNA_FUNCTION, _LAGUNA_ARGUMENT),

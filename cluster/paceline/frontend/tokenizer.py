@@ -90,6 +90,10 @@ class Tokenizer:
         token = self._tokenizer.token_to_id(text)
         return token if token is not None and self.for_grammars.is_special_token(token) else None
 
+    def holds_added_token(self, text: str) -> bool:
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        return any(token.content.strip() and token.content in text for token in added)
+
     def bytes_of(self, token: int) -> bytes:
         return self.for_grammars.decode_bytes([token])
 

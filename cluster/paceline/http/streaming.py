@@ -1,6 +1,5 @@
 """Server-sent events."""
 
-import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -8,15 +7,13 @@ from contextlib import aclosing, suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from paceline.frontend.completion import Delta
 from paceline.frontend.fields import Json
 from paceline.http.dialects import Reply
 
 logger = logging.getLogger(__name__)
-
-SLOW_READER_SECONDS = 60.0
 
 
 class EventStream(StreamingResponse):
@@ -28,13 +25,9 @@ class EventStream(StreamingResponse):
         super().__init__(self._events(first), media_type="text/event-stream", headers=headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(SLOW_READER_SECONDS):
-                await send(message)
-
         async with aclosing(self._rest):  # However the response ends, the request is freed.
-            with suppress(TimeoutError, ClientDisconnect):
-                await super().__call__(scope, receive, send_in_time)
+            with suppress(ClientDisconnect):
+                await super().__call__(scope, receive, send)
 
     async def _events(self, first: Delta) -> AsyncIterator[str]:
         try:

@@ -28,7 +28,7 @@ class Replica:
     pid: int
     requests: int
     ready: bool = True
-    """A target is not ready until it has reached a drafter, if it is to have one."""
+    """A target is not, before it has reached any drafter that it is to have, or once it fails."""
     details: Mapping[str, object] = field(default_factory=dict)
     """More for `/v1/cluster` to show."""
     metrics: Sequence[Metric] = ()
@@ -87,7 +87,8 @@ class Router:
     async def route(self, landmarks: Sequence[bytes], avoid: Collection[str]) -> str | None:
         """The target for a request, which is counted there until that target next reports."""
         oldest = time.monotonic() - _SUSPECT_AFTER_SECONDS
-        live = {name for name, (at, _) in self._reports.items() if at > oldest} - set(avoid)
+        ready = {name for name, (at, each) in self._reports.items() if at > oldest and each.ready}
+        live = ready - set(avoid)
         chosen = choose_target({k: v for k, v in self._targets.items() if k in live}, landmarks)
         if chosen:
             self._targets[chosen] = self._targets[chosen]._replace(

@@ -42,6 +42,8 @@ class Body(Common, ABC):
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    client_metadata: Json | None = None
 
     @abstractmethod
     async def start(self, frontend: Frontend) -> Reply: ...

@@ -71,6 +71,8 @@ class CustomTool(Fields):
     parameters: Schema = Field(alias="input_schema")
     strict: bool = False
     cache_control: Json | None = None
+    eager_input_streaming: bool = False
+    defer_loading: Literal[False] = False
 
 
 class ToolChoice(Fields):
@@ -95,6 +97,15 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
+class KeepAll(Fields):
+    type: str
+    keep: Literal["all"]
+
+
+class ContextManagement(Fields):
+    edits: list[KeepAll] = Field(default_factory=list)
+
+
 class MessagesBody(Body, Templated):
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = ""
@@ -103,6 +114,7 @@ class MessagesBody(Body, Templated):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement | None = None
     cache_control: Json | None = Field(None, description="Every prefix is cached in any case.")
 
     async def start(self, frontend: Frontend) -> "MessagesReply":

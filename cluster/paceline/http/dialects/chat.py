@@ -22,6 +22,9 @@ class ChatBody(OpenAIBody, Chat):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+    include_reasoning: Literal[True] = True
+    verbosity: Literal["medium"] = "medium"
     modalities: list[Literal["text"]] = Field(default_factory=list)
 
     async def start(self, frontend: Frontend) -> "ChatReply":

@@ -43,24 +43,31 @@ class CompletionBody(OpenAIBody):
         answer = await frontend.complete(
             self.prompt, options, _DEFAULT_MAX_TOKENS, self.add_special_tokens
         )
-        return TextReply(answer, self.stream_options, self.return_token_ids)
+        return TextReply(answer, self.stream_options, self.return_token_ids, self.prompt)
 
 
 class TextReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, answer: Answer, stream_options: StreamOptions, return_token_ids: bool
+        self,
+        answer: Answer,
+        stream_options: StreamOptions,
+        return_token_ids: bool,
+        prompts: Sequence[object] = (),
     ) -> None:
         super().__init__(answer, stream_options, return_token_ids)
-        self._offsets = Counter[int]()
+        self._prompts, self._offsets = prompts, Counter[int]()
 
     def _content(self, delta: Delta, streamed: bool, first: bool) -> Json:
         answer, text, tokens = self.answer, delta.text, delta.token_ids
         scores: Sequence[Logprobs | None] = delta.logprobs
         if first and answer.options.echo:
             prompt = answer.completions[delta.index].request.prompt
-            text = answer.tokenizer.decode(prompt, skip_special_tokens=False) + text
+            given = self._prompts[delta.index // answer.options.n]
+            text = (
+                given if isinstance(given, str) else answer.tokenizer.decode(prompt, False)
+            ) + text
             tokens, scores = [*prompt, *tokens], [None, *delta.prompt_logprobs, *scores]
         if answer.options.logprobs is None:
             return {"text": text, "logprobs": None}

@@ -57,7 +57,8 @@ class OpenAIBody(Body):
     guided_regex: Source | None = None
     guided_choice: Choices | None = None
     guided_grammar: Source | None = None
-    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+    priority: Literal[0] = 0
     store: Literal[False] = False
 
     @model_validator(mode="after")

@@ -47,7 +47,7 @@ class TextOptions(Fields):
 
 class Reasoning(Fields):
     effort: Effort | None = None
-    summary: Literal["auto"] | None = None
+    summary: str | None = Field(None, description="The reasoning itself is given.")
 
 
 class ResponsesBody(Body, Templated):
@@ -62,6 +62,8 @@ class ResponsesBody(Body, Templated):
     include: list[Literal["reasoning.encrypted_content"]] = Field(
         default_factory=list, description="Reasoning comes back as plain text."
     )
+    top_logprobs: Literal[0] = 0
+    stream_options: dict[Literal["include_obfuscation"], Literal[False]] | None = None
     store: Literal[False] = False
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"

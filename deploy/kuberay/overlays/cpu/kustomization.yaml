@@ -22,6 +22,7 @@ patches:
                 ingress_nodes: pool=ingress
               deployments:
                 - name: Target
+                  max_replicas_per_node: 1
                   autoscaling_config:
                     min_replicas: 2
                     max_replicas: 16
@@ -31,6 +32,7 @@ patches:
                     look_back_period_s: 6
                     policy: {policy_function: "paceline.deployments.scaling:by_load"}
                 - name: Drafter
+                  max_replicas_per_node: 1
                   autoscaling_config:
                     min_replicas: 1
                     max_replicas: 4
@@ -40,6 +42,7 @@ patches:
                     look_back_period_s: 6
                     policy: {policy_function: "paceline.deployments.scaling:by_load"}
                 - name: Ingress
+                  max_replicas_per_node: 1
                   autoscaling_config:
                     min_replicas: 2
                     max_replicas: 8

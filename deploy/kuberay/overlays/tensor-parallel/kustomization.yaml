@@ -40,6 +40,7 @@ patches:
                     look_back_period_s: 6
                     policy: {policy_function: "paceline.deployments.scaling:by_load"}
                 - name: Ingress
+                  max_replicas_per_node: 1
                   autoscaling_config:
                     min_replicas: 2
                     max_replicas: 8
