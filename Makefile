@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
 
-.PHONY: setup run test test-long tools lint format gpu-check clean
+.PHONY: setup run test test-long soak tools lint format gpu-check clean
 
 setup: .venv/installed
 
@@ -25,6 +25,10 @@ test: lint
 # Hundreds of streams through faults, autoscaling, and the GPU layouts. About a quarter of an hour.
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
+
+# Twenty minutes of mixed traffic, with each process's memory.
+soak: setup
+	$(BIN)/pytest -m soak --capture=no
 
 # Chromium and promtool, as root on Debian. Tests that lack a program skip, and name it.
 tools: .venv/bin/promtool

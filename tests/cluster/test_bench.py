@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from paceline.bench.clients import Sample
-from paceline.bench.runs import measure, parse_modes
+from paceline.bench.runs import Entrant, measure, parse_modes
 from paceline.bench.scoring import is_right
 from paceline.frontend.options import Options
 from paceline.prompts import Prompt
@@ -47,9 +47,8 @@ def test_arrivals_keep_their_rate_and_only_prompts_with_answers_are_scored(monke
 
     monkeypatch.setattr(asyncio, "sleep", sleep)
     prompts = [Prompt(prompt="7", answer=answer) for answer in (7, 8, None, 7.0)] * 100
-    runs = asyncio.run(
-        measure(client, prompts, parse_modes("off,auto"), 400, Options(), lambda: None, rate=10)
-    )
+    entrants = {word: Entrant(client, each) for word, each in parse_modes("off,auto").items()}
+    runs = asyncio.run(measure(entrants, prompts, 400, Options(), rate=10))
     assert [run.accuracy for run in runs] == [2 / 3] * 2
     assert delays[:400] == delays[400:] == sorted(delays[:400])
     assert delays[-1] == pytest.approx(40, rel=0.15)

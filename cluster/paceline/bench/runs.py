@@ -6,6 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from paceline.bench.clients import Client, Sample
 from paceline.bench.scoring import is_right
@@ -16,6 +17,11 @@ from paceline_workers.errors import PacelineError
 
 # With several streams, modes take turns after this many prompts for each stream.
 _PROMPTS_PER_STREAM = 3
+
+
+class Entrant(NamedTuple):
+    client: Client
+    speculation: Speculation
 
 
 def parse_modes(text: str) -> dict[str, Speculation]:
@@ -31,21 +37,25 @@ def parse_modes(text: str) -> dict[str, Speculation]:
     return modes
 
 
+async def warm_up(entrants: Mapping[str, Entrant], options: Options) -> None:
+    short = options.model_copy(update={"max_tokens": min(16, options.max_tokens or 16)})
+    await measure(entrants, [Prompt(prompt="Count to twenty.")], 1, short)
+
+
 async def measure(
-    client: Client,
+    entrants: Mapping[str, Entrant],
     prompts: Sequence[Prompt],
-    modes: Mapping[str, Speculation],
     concurrency: int,
     options: Options,
-    advance: Callable[[], None],
+    advance: Callable[[], None] = lambda: None,
     rate: float | None = None,
 ) -> list[Run]:
-    """Modes take short turns in rotating order, so that a noisy machine treats them alike.
+    """Entrants take short turns in rotating order, so that a noisy machine treats them alike.
 
-    With a `rate`, requests arrive at random, at the same times in each mode, and their latencies
+    With a `rate`, requests arrive at random, at the same times for each, and their latencies
     include any wait for a stream.
     """
-    # A prompt's number is its seed in every mode. Prompts repeat only to fill all the streams.
+    # A prompt's number is its seed everywhere. Prompts repeat only to fill all the streams.
     numbered = list(
         enumerate(itertools.islice(itertools.cycle(prompts), max(len(prompts), concurrency)))
     )
@@ -53,12 +63,13 @@ async def measure(
     turns = 1 if rate else max(turns, 1)
     gaps = random.Random(0)
     delays = [0.0, *itertools.accumulate(gaps.expovariate(rate) if rate else 0 for _ in numbered)]
-    tallies = {word: Tally() for word in modes}
-    words = list(modes)
+    tallies = {word: Tally() for word in entrants}
+    words = list(entrants)
 
     async def ask(word: str, seed: int, prompt: Prompt, streams: asyncio.Semaphore) -> Sample:
+        client, speculation = entrants[word]
         # A salt of its own, so that no request finds another's prefix cached.
-        own = {"speculation": modes[word], "seed": seed, "cache_salt": uuid.uuid4().hex}
+        own = {"speculation": speculation, "seed": seed, "cache_salt": uuid.uuid4().hex}
         await asyncio.sleep(delays[seed])
         arrived = time.perf_counter()
         async with streams:
@@ -77,7 +88,9 @@ async def measure(
             tallies[word].samples += await asyncio.gather(*asked)
             tallies[word].seconds += time.perf_counter() - began
 
-    plain = next((tallies[word] for word in words if modes[word].mode == "off"), None)
+    plain = next(
+        (tallies[word] for word in words if entrants[word].speculation.mode == "off"), None
+    )
     return [
         summarise(word, concurrency, tally, plain, plain or tallies[words[0]])
         for word, tally in tallies.items()

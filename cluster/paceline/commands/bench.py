@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 
 from paceline.bench.clients import Client, http_client, local_client
-from paceline.bench.runs import measure, parse_modes
+from paceline.bench.runs import Entrant, measure, parse_modes, warm_up
 from paceline.bench.summary import Run
 from paceline.bench.tables import latencies, speeds
 from paceline.commands.shared import (
@@ -103,13 +103,13 @@ async def _bench(
 ) -> list[Run]:
     runs = []
     async with opening as client:
-        warm_up = options.model_copy(update={"max_tokens": min(16, options.max_tokens or 16)})
-        await measure(client, [Prompt(prompt="Count to twenty.")], modes, 1, warm_up, lambda: None)
+        entrants = {word: Entrant(client, each) for word, each in modes.items()}
+        await warm_up(entrants, options)
         with progress_bar() as bar:
             total = len(modes) * sum(max(len(prompts), count) for count in streams)
             task = bar.add_task("Requests", total=total)
             for count in streams:
                 runs += await measure(
-                    client, prompts, modes, count, options, lambda: bar.advance(task), rate
+                    entrants, prompts, count, options, lambda: bar.advance(task), rate
                 )
     return runs
