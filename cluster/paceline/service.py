@@ -26,7 +26,8 @@ from paceline_workers.target.thread import EngineThread
 
 logger = logging.getLogger(__name__)
 
-_MIN_REPORT_GAP_SECONDS = 0.1
+# A report waits this long, so that it also covers the arrival that often follows a departure.
+_REPORT_DELAY_SECONDS = 0.1
 _ROUTER_MISSES_TO_WARN = 5
 _MAX_LANDMARKS = 1024
 _PREDICTED_ACCEPTANCE = 0.9
@@ -232,10 +233,10 @@ class TargetService:
                 misses += 1
                 if misses == _ROUTER_MISSES_TO_WARN:
                     logger.warning("No answer from the router; plans stay as they are: %r", error)
-            await asyncio.sleep(_MIN_REPORT_GAP_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._changed.wait()
+            await asyncio.sleep(_REPORT_DELAY_SECONDS)
 
     def _adopt(self, plans: Plans) -> None:
         self._newcomer, self._engine.drafting.overlap = plans.newcomer, plans.overlap

@@ -92,12 +92,15 @@ class Ingress:
     ) -> AsyncGenerator[list[Commit] | Alive, None]:
         prefer = await self._cluster.route(request, avoid)
         response = self._targets.remote(request, wish, prefer=prefer, avoid=tuple(avoid))
+        finished = False
         try:
             async for message in response:
                 if isinstance(message, PacelineError):
                     raise message
+                finished = isinstance(message, list) and bool(message[-1].finish_reason)
                 yield message
         except (RayError, RayServeException) as error:
             raise Unavailable("the target was lost before it finished the request") from error
         finally:
-            response.cancel()  # Serve does not always pass a cancellation on by itself.
+            if not finished:
+                response.cancel()  # Serve does not always pass a cancellation on by itself.

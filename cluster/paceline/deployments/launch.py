@@ -32,6 +32,15 @@ _PRIVATE_RAY_TUNING = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would never finish draining.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
+    # Whatever wakes up takes a core from the engines. So each replica has one event loop, not
+    # three, Ray polls less often, and it gathers nothing for a dashboard that is not there.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
 
 
@@ -84,7 +93,7 @@ def _private_environment() -> Iterator[None]:
     """Ray reads these when it is imported. HOME moves only once paths have been resolved."""
     # Under /tmp, since Ray's socket paths overflow in a deeper folder.
     with tempfile.TemporaryDirectory(prefix="pl", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        private = _PRIVATE_RAY_TUNING | private_ray_environment(Path(folder))
+        private = _PRIVATE_RAY_TUNING | os.environ | private_ray_environment(Path(folder))
         os.environ.update({name: value for name, value in private.items() if name != "HOME"})
         yield
 

@@ -24,8 +24,13 @@ class Leases:
         self._links: dict[Lease, SocketLink] = {}
         self._connecting = asyncio.Lock()
 
-    async def hold(self, use: Callable[[Link], None]) -> None:
-        """Until cancelled, keep a lease, and take another whenever its link breaks."""
+    async def hold(self, use: Callable[[Link], None], answering: asyncio.Event) -> None:
+        """Until cancelled, keep a lease, and take another whenever its link breaks.
+
+        With one drafter known, the request is already on it, so its first token goes first.
+        """
+        if [link.alive for link in self._links.values()] == [True]:
+            await answering.wait()
         while True:
             async with self._take() as link:
                 if link:

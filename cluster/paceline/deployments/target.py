@@ -64,9 +64,11 @@ class Target:
         if service.failure:
             yield Unavailable("this target has failed")
             return
-        lease = None
+        lease, answering = None, asyncio.Event()
         if self._leases and wish.mode != "off":
-            lease = asyncio.create_task(self._leases.hold(partial(self._use, request.id)))
+            lease = asyncio.create_task(
+                self._leases.hold(partial(self._use, request.id), answering)
+            )
         stream = service.generate(request, wish)
         coming = asyncio.ensure_future(anext(stream, None))
         try:
@@ -78,6 +80,7 @@ class Target:
                 elif commits := coming.result():
                     coming = asyncio.ensure_future(anext(stream, None))
                     yield commits
+                    answering.set()
                 else:
                     return
         except PacelineError as refusal:
