@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
+from grpc import RpcError
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
@@ -99,7 +100,7 @@ class Ingress:
                     raise message
                 finished = isinstance(message, list) and bool(message[-1].finish_reason)
                 yield message
-        except (RayError, RayServeException) as error:
+        except (RayError, RayServeException, RpcError) as error:
             raise Unavailable("the target was lost before it finished the request") from error
         finally:
             if not finished:

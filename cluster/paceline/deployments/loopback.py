@@ -24,6 +24,7 @@ def private_ray_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         "RAY_GRAFANA_HOST": "DISABLED",
+        "no_grpc_proxy": LOOPBACK,  # Or calls between replicas would follow `http_proxy`.
         # These would otherwise move with HOME.
         "PYTHONUSERBASE": site.getuserbase(),
         "HF_HOME": hub.HF_HOME,

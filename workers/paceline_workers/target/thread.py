@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 # Every hand-over wakes several processes on its way to the client, so tokens are gathered for this
 # long. A request's first and last tokens never wait.
-MERGE_SECONDS = 0.04
+MERGE_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.02
 _CLOSE_SECONDS = 30.0  # A step that waits for a dead rank never ends.
 
