@@ -28,6 +28,7 @@ _SCHEMA = {
     "required": list(_FIELDS),
     "additionalProperties": False,
 }
+_ROME = '{"name": "Rome", "country": "Italy", "population": 2750000, "description": "An old city."}'
 
 
 async def _ask(frontend: Frontend, *turns: str, **fields: Any) -> tuple[str, Account]:
@@ -42,10 +43,11 @@ async def _ask(frontend: Frontend, *turns: str, **fields: Any) -> tuple[str, Acc
 def _report(name: str, accounts: Sequence[Account]) -> None:
     decoded = sum(each.tokens - 1 for each in accounts)
     seconds = sum(each.last_token_at - each.first_token_at for each in accounts)
+    first = median(each.first_token_at - each.began for each in accounts)
     print(
         f"{name}: {median(len(each.request.prompt) for each in accounts):.0f} prompt tokens,",
         f"{median(each.tokens for each in accounts):.0f} output,",
-        f"first after {1000 * median(each.first_token_at - each.began for each in accounts):.0f} ms,",
+        f"first after {1000 * first:.0f} ms,",
         f"{decoded / seconds:.1f} tokens/s,",
         f"{decoded / sum(len(each.rounds) for each in accounts):.2f} a round",
     )
@@ -62,7 +64,7 @@ def _timetable(lines: int, seed: int) -> str:
 async def second_turn(frontend: Frontend) -> None:
     warm, cold, tree = [], [], {"mode": "tree", "budget": 7}
     for seed, city in enumerate(_CITIES[:3]):
-        first = _timetable(152, seed), "What is this list about?"
+        first = _timetable(160, seed), "What is this list about?"
         reply, _ = await _ask(frontend, *first, cache_salt=city, max_tokens=32)
         turns = *first, reply, f"Plan a day in {city}."
         warm.append((await _ask(frontend, *turns, speculation=tree, cache_salt=city))[1])
@@ -72,13 +74,17 @@ async def second_turn(frontend: Frontend) -> None:
 
 
 async def schema(frontend: Frontend) -> None:
-    free, bound = [], []
-    for city in _CITIES * 2:
-        prompt = f"Describe {city} as JSON, with its {', '.join(_FIELDS)}."
-        free.append((await _ask(frontend, prompt))[1])
-        bound.append((await _ask(frontend, prompt, structured_outputs={"json": _SCHEMA}))[1])
-    _report("Free", free)
-    _report("With a schema", bound)
+    """Without an example, the free answer is mostly prose, and so not the same work."""
+    question = f"Describe {{}} as JSON, with its {', '.join(_FIELDS)}."
+    example = "You reply in JSON.", question.format("Rome"), _ROME
+    for name, before in (("no example", ()), ("after an example", example)):
+        free, bound = [], []
+        for city in _CITIES * 2:
+            turns = *before, question.format(city)
+            free.append((await _ask(frontend, *turns))[1])
+            bound.append((await _ask(frontend, *turns, structured_outputs={"json": _SCHEMA}))[1])
+        _report(f"Free, {name}", free)
+        _report(f"With a schema, {name}", bound)
 
 
 async def edit(frontend: Frontend) -> None:
@@ -86,15 +92,16 @@ async def edit(frontend: Frontend) -> None:
     kinds = ("port", "delay", "limit", "size", "depth", "rate")
     lines = [f"{city.lower()}_{kind} = {pick(1000)}" for city in _CITIES for kind in kinds]
     file = "```python\n" + "\n".join(lines) + "\n```"
-    prompt = f"{file}\n\nChange oslo_port to 5, and write out the whole file again."
+    change = "Rewrite this file with oslo_port = 5. Keep every other line the same."
+    prompt = f"Here is a file:\n{file}\n{change}"
     ways: dict[str, Any] = {
         "plain": {"speculation": {"mode": "off"}},
         "auto": {},
-        "predicted": {"prediction": {"type": "content", "content": file}},
+        "predicted": {"prediction": file},
     }
     accounts: dict[str, list[Account]] = {name: [] for name in ways}
     for name in [*ways] * 2:
-        text, account = await _ask(frontend, prompt, max_tokens=700, **ways[name])
+        text, account = await _ask(frontend, prompt, max_tokens=620, **ways[name])
         accounts[name].append(account)
     print(f"The answer keeps {sum(line in text for line in lines)} of {len(lines)} lines")
     for name, its in accounts.items():
