@@ -19,10 +19,11 @@ setup: .venv/installed
 run: setup
 	exec $(BIN)/paceline serve $(ARGS)
 
+# Torch's threads must not spin, since the two workers share their cores.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Hundreds of streams through faults, autoscaling, and the GPU layouts. About a quarter of an hour.
+# Hundreds of streams through faults, autoscaling, more layouts and more cards. About twenty minutes.
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
 

@@ -37,7 +37,7 @@ class Server:
         self.engine, self.drafter = load_colocated(self.settings, self.models)
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
-        self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx2.Client(base_url=self.url, timeout=300, trust_env=False)
         self.uvicorn, self.metrics = None, IngressMetrics()
 
     def __enter__(self):

@@ -155,6 +155,7 @@ def test_a_replica_that_refuses_to_start_ends_the_command():
     assert ended.stderr.splitlines()[-1].startswith("paceline: one request of 512 tokens needs")
 
 
+@pytest.mark.long
 def test_two_ranks_serve_and_a_dead_one_fails_its_replica(tmp_path):
     options = ["--drafter", DSPARK, "--dtype", "float32", "--placement", "colocated"]
     body = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}

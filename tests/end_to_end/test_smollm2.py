@@ -167,6 +167,7 @@ def test_penalties_move_within_a_block(quantized, penalty):
             assert token_ids(quantized, prompt, mode, 15, **fields | penalty) == plain
 
 
+@pytest.mark.long
 def test_drafting_backs_off_after_a_prompt_far_longer_than_the_drafter_s_training():
     days = " ".join(f"On day {day} the tide rose {day * 7 % 13} feet." for day in range(545))
     with Server(model=SMOL, drafter="default") as server:

@@ -15,7 +15,9 @@ SHARED_KIB = {80: 163, 86: 99, 90: 227}
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile for the card that is here")
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize(
+    "architecture", [86, *(pytest.param(roomier, marks=pytest.mark.long) for roomier in (80, 90))]
+)
 def test_compiles(architecture, tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(architecture)]
