@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from paceline_workers.errors import PacelineError, describe
 
@@ -13,7 +13,7 @@ BUILT_IN = Path(__file__).parent / "data" / "prompts.jsonl"
 class Prompt(BaseModel):
     prompt: str = Field(min_length=1)
     set: str | None = None
-    answer: str | int | float | None = None
+    answer: str | int | FiniteFloat | None = None
 
 
 def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:

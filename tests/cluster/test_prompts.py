@@ -30,6 +30,7 @@ def test_sets_take_turns(tmp_path):
         (b"", "no prompts"),
         (b'{"prompt": "a"}\n\n{"text": "b"}', "line 3: prompt: Field required"),
         (b'{"prompt": 7}', "line 1: prompt"),
+        (b'{"prompt": "a", "answer": NaN}', "line 1: answer"),
         (b"hello", "line 1: Invalid JSON"),
         ('{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
     ],
