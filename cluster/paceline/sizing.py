@@ -98,9 +98,10 @@ def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions:
     """The unused pages that a prefix cache keeps. None is all of them."""
     if not settings.enable_prefix_caching:
         return 0
-    if on_gpu(backend) or settings.kv_cache_memory_bytes:
+    if on_gpu(backend):
         return None
-    return max(_CPU_CACHED_BYTES // max(page_bytes, 2**14), pages_for(positions))
+    kept = settings.kv_cache_memory_bytes or _CPU_CACHED_BYTES
+    return max(kept // max(page_bytes, 2**14), pages_for(positions))
 
 
 def share_out(

@@ -13,6 +13,7 @@ from paceline.models import Models, resolve_models
 from paceline_kernels import select
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
+from paceline_workers.models.memory import MemoryPlan
 from paceline_workers.requests import Request
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
 from tools import settings_page
@@ -153,3 +154,10 @@ def test_a_container_s_memory_limit_counts(monkeypatch, tmp_path, stated, limite
     (tmp_path / "memory.max").write_text(stated)
     monkeypatch.setattr(sizing, "_CONTAINER_LIMIT", tmp_path / "memory.max")
     assert (sizing.host_bytes() == 4096) == limited
+
+
+def test_the_size_of_the_target_s_cache_also_bounds_the_drafter_s_prefixes():
+    settings = Settings(model=TINY, drafter=DSPARK, kv_cache_memory_bytes=2**22)
+    blocks = engines.load_drafter(settings, resolve_models(settings), gpu_share=0).blocks
+    page_bytes = MemoryPlan(blocks.model.config.stack, positions=0).page_bytes(2)
+    assert 0 < blocks.pool.max_cached * page_bytes <= 2**22 / 8
