@@ -1,12 +1,15 @@
 """Resuming a stream, against scripted targets."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
-from paceline import failover
+from paceline import Settings, failover
+from paceline.deployments.health import ClusterView
 from paceline.errors import Overloaded, Unavailable
 from paceline.failover import Alive, with_failover
+from paceline.router.router import Replica
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Commit, Request, Sampling
 from tests.support import PROMPT, drafter_engine, run, target_engine, tokens_of, tree
@@ -80,3 +83,15 @@ def test_an_engine_goes_on_from_another_s_tokens(cut):
     resumed = Request("a", PROMPT, 40, request.sampling, output=whole[:cut])
     rest = run(target_engine(), resumed, tree(7), LocalLink(drafter_engine()))
     assert tokens_of(rest) == whole[cut:]
+
+
+def test_the_last_target_that_reports_is_preferred_to_one_that_has_hung():
+    survivor = Replica("target", "survivor", "node", pid=1, requests=0)
+
+    async def routes():
+        known = SimpleNamespace(remote=lambda: asyncio.sleep(0, [survivor]))
+        view = ClusterView(Settings(), SimpleNamespace(replicas=known), lambda: survivor)
+        await view.replicas()
+        return [await view.route(Request("a", PROMPT, 4), avoid) for avoid in ([], ["survivor"])]
+
+    assert asyncio.run(routes()) == ["survivor", None]

@@ -42,9 +42,11 @@ class ClusterView:
         return [own, *(each for each in known or () if each.id != own.id)]
 
     async def route(self, request: Request, avoid: Collection[str]) -> str | None:
-        """The router's choice of target, if there is a choice and a router to make it."""
-        if len(self.targets()) < 2 or not self._answering:
+        """The router's choice of target, if there is a router to make it."""
+        if not self._answering:
             return None
+        if len(live := self.targets()) < 2:  # Left to itself, Serve might pick one that has hung.
+            return next(iter(live - set(avoid)), None)
         try:
             keys = landmarks(request.prompt, request.cache_salt)
             chosen: str | None = await call(
