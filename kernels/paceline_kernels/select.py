@@ -38,6 +38,7 @@ def gpu_backend(
     quantized: bool,
     attention: str,
     heads: tuple[int, int, int],
+    deterministic: bool = False,
 ) -> Backend:
     """The best that agrees with the reference on these (heads, kv_heads, head_dim).
 
@@ -52,7 +53,9 @@ def gpu_backend(
         if with_flash and dtype == torch.float32:
             raise ValueError("it does not run in float32")
         flash = find_flash() if with_flash else None
-        backend = TritonBackend(device, dtype, quantized, flash, attention == "flash")
+        backend = TritonBackend(
+            device, dtype, quantized, flash, attention == "flash", deterministic
+        )
         check_attention(backend, *heads)
         return backend
 

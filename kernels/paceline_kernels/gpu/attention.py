@@ -10,10 +10,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from paceline_kernels.cache import KVCache
 from paceline_kernels.gpu.launch import cdiv, kernel, padded, programs_to_fill, rows_per_program
 from paceline_kernels.gpu.rope import rotate_and_store
 from paceline_kernels.layout import PAGE_SIZE, Layout
-from paceline_kernels.reference import Attention
+from paceline_kernels.reference import Attention, AttentionSpec
 
 _MAX_SPLITS = 32
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -163,6 +164,12 @@ def merge_kernel(
 
 class TritonAttention(Attention):
     """Its cache is [pages, PAGE_SIZE, kv_heads, head_dim] in memory, as FlashAttention's is."""
+
+    def __init__(
+        self, spec: AttentionSpec, cache: KVCache, layer: int, deterministic: bool = False
+    ) -> None:
+        super().__init__(spec, cache, layer)
+        self._deterministic = deterministic
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
         heads, dim = self.spec.heads, self.head_dim

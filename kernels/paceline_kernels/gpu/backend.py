@@ -33,7 +33,10 @@ from paceline_kernels.reference import (
 
 
 class TritonBackend(Backend):
-    """With `flash`, that module attends for chains, and with `flash_trees` for trees as well."""
+    """With `flash`, that module attends for chains, and with `flash_trees` for trees as well.
+
+    If `deterministic`, a row's sums do not depend on its batch or on its place in a tree.
+    """
 
     keeps_blocks = True
     asynchronous = True
@@ -45,10 +48,12 @@ class TritonBackend(Backend):
         quantized: bool = False,
         flash: ModuleType | None = None,
         flash_trees: bool = False,
+        deterministic: bool = False,
     ) -> None:
         super().__init__(device, dtype, quantized)
         self.activation_dtype = dtype  # In the interpreter too.
         self._flash, self._flash_trees = flash, flash_trees
+        self._deterministic = deterministic
         self.name = "Triton"
         if flash:
             self.name += f", and {flash.__name__} for {'attention' if flash_trees else 'prompts'}"
@@ -66,14 +71,15 @@ class TritonBackend(Backend):
         gated: bool = False,
     ) -> Linear:
         bias = None if bias is None else self.activations(bias)
-        return TritonLinear(list(map(self._planes, weights)), norm, bias, gated)
+        parts = list(map(self._planes, weights))
+        return TritonLinear(parts, norm, bias, gated, self._deterministic)
 
     def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
         mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
         return TritonExperts(routing, list(map(self._planes, stacked)), mlp)
 
     def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
-        return TritonDeltaNet(spec, seats)
+        return TritonDeltaNet(spec, seats, self._deterministic)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (2, layers, pages, PAGE_SIZE, kv_heads, head_dim)
@@ -82,7 +88,7 @@ class TritonBackend(Backend):
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
         if self._flash:
             return FlashAttention(spec, cache, layer, self._flash, self._flash_trees)
-        return TritonAttention(spec, cache, layer)
+        return TritonAttention(spec, cache, layer, self._deterministic)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rows.rms_norm(x, norm)

@@ -13,7 +13,7 @@ from torch import Tensor
 from paceline_kernels.gpu.delta_rows import TILE, gated_norm, prepare, save_tails
 from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import DeltaNet
+from paceline_kernels.reference import DeltaNet, DeltaSpec
 
 _BLOCK_V = 16  # At 32, a block of the state spills out of the registers.
 
@@ -165,6 +165,10 @@ def commit_kernel(
 
 
 class TritonDeltaNet(DeltaNet):
+    def __init__(self, spec: DeltaSpec, seats: int, deterministic: bool = False) -> None:
+        super().__init__(spec, seats)
+        self._deterministic = deterministic
+
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
         queries, keys, values, betas, totals = prepare(self, projected, layout)
         updates, out = values.new_empty(values.shape), values.new_empty(values.shape)

@@ -103,8 +103,14 @@ class TritonLinear:
     """Unquantised weights go to cuBLAS, which already reads them at the memory's speed."""
 
     def __init__(
-        self, parts: Sequence[Planes], norm: Norm | None, bias: Tensor | None, gated: bool
+        self,
+        parts: Sequence[Planes],
+        norm: Norm | None,
+        bias: Tensor | None,
+        gated: bool,
+        deterministic: bool = False,
     ) -> None:
+        self._deterministic = deterministic
         self._parts = [_join(list(alike)) for _, alike in groupby(parts, lambda part: part.kind)]
         self._norm, self._bias, self._gated = norm, bias, gated
         self._dense = [part.kind for part in self._parts] == ["dense"]
