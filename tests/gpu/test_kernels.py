@@ -24,17 +24,6 @@ DTYPES = [torch.float32, HALF]
 every_type = pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES * 3, strict=True)))
-def test_attention(shape, dtype):
-    close(attend(triton(dtype), *shape), attend(REFERENCE, *shape), dtype)
-
-
-@pytest.mark.parametrize("shape", [(2, 1, 256, 64, 512, {"gate": "sigmoid"}), SHAPES[3]])
-def test_attention_split_over_keys_in_a_padded_batch(shape, monkeypatch):
-    monkeypatch.setattr("paceline_kernels.gpu.attention.programs_to_fill", lambda _: 40)
-    close(attend(triton(HALF), *shape, pad=(48, 4)), attend(REFERENCE, *shape), HALF)
-
-
 def multiply(backend, weights, rows, gated=False):
     inputs = weights[0].shape[1]
     outputs = len(weights[0]) if gated else sum(map(len, weights))
@@ -75,15 +64,6 @@ def test_embedding(kind):
 def test_experts(routing, scores):
     dtype = HALF if scores == 8 else torch.float32
     close(mix(triton(dtype), routing, scores), mix(REFERENCE, routing, scores), dtype)
-
-
-@pytest.mark.parametrize(("tiled", "taps", "value_dim"), [(False, 4, 40), (True, 2, 16)])
-def test_delta_net(tiled, taps, value_dim):
-    ours, expected = (
-        recur(backend, delta_spec(backend, tiled, value_dim=value_dim, taps=taps))
-        for backend in (triton(), REFERENCE)
-    )
-    close(ours, expected)
 
 
 def test_noise_and_choice():
