@@ -18,5 +18,3 @@ def test_attention(shape, dtype):
 def test_attention_split_over_keys_in_a_padded_batch(shape, monkeypatch):
     monkeypatch.setattr("paceline_kernels.gpu.attention.programs_to_fill", lambda _: 40)
     close(attend(triton(HALF), *shape, pad=(48, 4)), attend(REFERENCE, *shape), HALF)
-
-

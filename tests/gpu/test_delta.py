@@ -13,5 +13,3 @@ def test_delta_net(tiled, taps, value_dim):
         for backend in (triton(), REFERENCE)
     )
     close(ours, expected)
-
-

@@ -10,14 +10,10 @@ from tests.gpu.device import DEVICE, HALF, REFERENCE, close, triton
 from tests.kernels.cases import (
     BIG_TREE,
     ROUTINGS,
-    SHAPES,
     TREE,
-    attend,
-    delta_spec,
     mix,
     random,
     random_blocks,
-    recur,
 )
 
 DTYPES = [torch.float32, HALF]

@@ -8,14 +8,8 @@ from collections.abc import AsyncIterator
 import ray
 
 from paceline.config import Settings
-from paceline.deployments.replica import (
-    CALL_TIMEOUT_SECONDS,
-    Handle,
-    call,
-    describe,
-    gpu_ids,
-    prepare,
-)
+from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, call
+from paceline.deployments.replica import describe, gpu_ids, prepare
 from paceline.deployments.scaling import LOAD
 from paceline.metrics import drafter_metrics
 from paceline.models import Models

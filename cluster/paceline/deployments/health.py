@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from paceline.config import Settings
-from paceline.deployments.replica import Handle, call
+from paceline.deployments.calls import Handle, call
 from paceline.router.router import HEARTBEAT_SECONDS, Replica
 from paceline_workers.prefixes import landmarks
 from paceline_workers.requests import Request

@@ -17,8 +17,9 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.deployments.calls import Handle, cancel, send
 from paceline.deployments.health import ClusterView
-from paceline.deployments.replica import Handle, describe, prepare
+from paceline.deployments.replica import describe, prepare
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Overloaded, Unavailable
 from paceline.failover import Alive, with_failover
@@ -92,7 +93,7 @@ class Ingress:
         self, wish: Wish, request: Request, avoid: Collection[str]
     ) -> AsyncGenerator[list[Commit] | Alive, None]:
         prefer = await self._cluster.route(request, avoid)
-        response = self._targets.remote(request, wish, prefer=prefer, avoid=tuple(avoid))
+        response = send(self._targets, request, wish, prefer=prefer, avoid=tuple(avoid))
         finished = False
         try:
             async for message in response:
@@ -104,4 +105,4 @@ class Ingress:
             raise Unavailable("the target was lost before it finished the request") from error
         finally:
             if not finished:
-                response.cancel()  # Serve does not always pass a cancellation on by itself.
+                cancel(response)

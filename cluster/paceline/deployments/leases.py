@@ -7,7 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from paceline.deployments.replica import CALL_TIMEOUT_SECONDS, Handle
+from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, cancel, send
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.messages import Link
 from paceline_workers.link.wire import Lease
@@ -49,7 +49,7 @@ class Leases:
 
     @contextlib.asynccontextmanager
     async def _take(self) -> AsyncIterator[Link | None]:
-        response, link = self._lease.remote(self._holder), None
+        response, link = send(self._lease, self._holder), None
         try:
             try:
                 async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
@@ -59,7 +59,7 @@ class Leases:
                 logger.debug("No drafter for now: %r", error)
             yield link
         finally:
-            response.cancel()
+            cancel(response)
 
     async def _connect(self, lease: Lease) -> Link:
         async with self._connecting:

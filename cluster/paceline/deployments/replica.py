@@ -1,20 +1,14 @@
 """What every replica does alike."""
 
-import asyncio
 import os
 from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from paceline.deployments.loopback import confine_replica
 from paceline.logs import configure_logging
 from paceline.router.router import Replica, Role
-
-Handle = DeploymentHandle[Any]
-
-CALL_TIMEOUT_SECONDS = 3.0
 
 
 def prepare() -> None:
@@ -36,14 +30,3 @@ def describe(role: Role, requests: int, **more: Any) -> Replica:
 def gpu_ids() -> list[str]:
     """Within its node. Call it in a constructor."""
     return ray.get_runtime_context().get_accelerator_ids()["GPU"]
-
-
-async def call(method: Any, *arguments: object, seconds: float = CALL_TIMEOUT_SECONDS) -> Any:
-    """Call a handle's method with a deadline; Serve itself would wait for a replica forever."""
-    response = method.remote(*arguments)
-    try:
-        async with asyncio.timeout(seconds):
-            return await response
-    except BaseException:
-        response.cancel()
-        raise

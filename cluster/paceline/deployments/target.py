@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from paceline.config import Settings
+from paceline.deployments.calls import Handle, call
 from paceline.deployments.leases import Leases
 from paceline.deployments.ranks import start_rank
-from paceline.deployments.replica import Handle, call, describe, gpu_ids, prepare, replica_id
+from paceline.deployments.replica import describe, gpu_ids, prepare, replica_id
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Unavailable
 from paceline.failover import KEEP_ALIVE_SECONDS, Alive
