@@ -26,6 +26,7 @@ ENGINE_SETTINGS = (
     *DRAFTER_OVERRIDES,
     "dtype",
     "quantization",
+    "drafter_quantization",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -34,6 +35,7 @@ ENGINE_SETTINGS = (
     "gpu_memory_utilization",
     "enforce_eager",
     "attention_backend",
+    "deterministic",
     "cpu_threads",
     "tensor_parallel_size",
 )
@@ -88,8 +90,16 @@ class Settings(BaseModel):
     quantization: Quantization = Field(
         "auto", description="With dtype also on auto, a CPU runs q8_0 and a GPU none."
     )
+    drafter_quantization: Quantization = Field(
+        "auto",
+        description="The same for the drafter and its copy of the head. auto follows quantization, "
+        "but is q8_0 on a GPU if that is auto and dtype is not float32.",
+    )
     max_model_len: int | None = Field(
-        None, ge=2, description="The most tokens of prompt and output. Default: the model's limit."
+        None,
+        ge=2,
+        description="The most tokens of prompt and output. "
+        "Default: the model's limit, or the longest that fits.",
     )
     max_num_seqs: int = Field(64, ge=1, description="Requests that a target runs at once.")
     max_queued_requests: int = Field(
@@ -115,6 +125,9 @@ class Settings(BaseModel):
     )
     attention_backend: AttentionBackend = Field(
         "auto", description="On a GPU. auto is triton, with flash for prompts if it is installed."
+    )
+    deterministic: bool = Field(
+        False, description="On a GPU, make a row's sums independent of its batch, as on a CPU."
     )
     cpu_threads: int | None = Field(
         None, ge=1, le=64, description="Threads for each CPU engine. Default: one a core, up to 16."
@@ -180,6 +193,15 @@ class Settings(BaseModel):
                 if name not in cls.model_fields:
                     raise ValueError(unknown(name, cls.model_fields, "a setting"))
         return values
+
+    @model_validator(mode="after")
+    def _check_kernels(self) -> Self:
+        if self.deterministic and self.attention_backend == "flash":
+            raise ValueError(
+                "FlashAttention's sums depend on the batch, so deterministic needs "
+                "attention_backend triton or auto"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_pool(self) -> Self:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from paceline.config import Settings
 from paceline.engines import load_colocated
@@ -26,6 +27,6 @@ async def local_frontend(settings: Settings, routed: bool = True) -> AsyncIterat
     service.link = LocalLink(drafter) if drafter else None
     try:
         await asyncio.sleep(0)  # Lets the first plans arrive.
-        yield Frontend(models, service.generate)
+        yield Frontend(replace(models, max_model_len=target.model.positions), service.generate)
     finally:
         service.close()

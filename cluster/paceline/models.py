@@ -2,17 +2,17 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
 from paceline.frontend.defaults import read_defaults
 from paceline.frontend.vocabulary import read_template, read_vocabulary
-from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, open_drafter
 from paceline_workers.checkpoints.hub import local_path
-from paceline_workers.checkpoints.targets import TargetConfig, open_target
+from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
 from paceline_workers.checkpoints.targets.sharding import shard
 from paceline_workers.errors import PacelineError
 
@@ -51,6 +51,7 @@ class Models:
     lookup: bool
     taps: tuple[int, ...]
     max_model_len: int
+    """Unless the settings give it, a target shortens this to what its memory holds."""
     template_options: Mapping[str, Any]
     chat_template: str | None = None
     """In place of the model's own."""
@@ -63,31 +64,46 @@ class Models:
     def drafts(self) -> bool:
         return self.block_drafter is not None or self.lookup
 
+    def open_target(self) -> TargetCheckpoint:
+        return open_target(self.target)
+
+    def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
+        return open_drafter(ref, target, overrides) if (ref := self.block_drafter) else None
+
+
+M = TypeVar("M", bound=Models)
+
 
 def resolve_models(settings: Settings) -> Models:
     """Downloads what is missing, and refuses unsound checkpoints and pairs."""
-    ref = settings.model or _default_model()
-    template = _read_template(settings.chat_template) if settings.chat_template else None
-    checkpoint = open_target(ref)
-    target = checkpoint.config
-    shard(checkpoint, 0, settings.tensor_parallel_size)
+    models, target = choose_models(settings, Models)
     read_vocabulary(target.source)
     read_defaults(target.source)
-    limit = target.stack.max_position_embeddings
-    if (settings.max_model_len or limit) > limit:
-        raise PacelineError(f"max_model_len is {settings.max_model_len}, but {ref} allows {limit}")
+    return models
 
+
+def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, TargetConfig]:
+    """All that the engines need. `kind` decides how the checkpoints are opened."""
+    ref = settings.model or _default_model()
+    template = _read_template(settings.chat_template) if settings.chat_template else None
     pair = _KNOWN_PAIRS.get(ref)
     block, lookup = _choose_drafter(settings.drafter, pair)
-    taps = _check_drafter(block, target, settings)
+    # Whatever the drafter, since the choice of drafter must not change the text.
+    options = pair.template_options if pair else {}
+    name = settings.served_model_name or ref
+    models = kind(name, _pin(ref), block and _pin(block), lookup, (), 0, options, template)
+
+    checkpoint = models.open_target()
+    target = checkpoint.config
+    shard(checkpoint, 0, settings.tensor_parallel_size)
+    limit = target.stack.max_position_embeddings
+    if (length := settings.max_model_len or limit) > limit:
+        raise PacelineError(f"max_model_len is {length}, but {ref} allows {limit}")
+    taps = _check_drafter(models.open_drafter(target, settings.overrides), settings)
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
     named = " with ".join(filter(None, [block, "lookup" if lookup else None])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
-    # Whatever the drafter, since the choice of drafter must not change the text.
-    options = pair.template_options if pair else {}
-    length = settings.max_model_len or limit
-    name = settings.served_model_name or ref
-    return Models(name, _pin(ref), block and _pin(block), lookup, taps, length, options, template)
+    return replace(models, taps=taps, max_model_len=length), target
 
 
 def _read_template(given: str) -> str:
@@ -107,16 +123,15 @@ def _read_template(given: str) -> str:
     return text
 
 
-def _check_drafter(ref: str | None, target: TargetConfig, settings: Settings) -> tuple[int, ...]:
+def _check_drafter(checkpoint: DrafterCheckpoint | None, settings: Settings) -> tuple[int, ...]:
     """Returns its taps."""
-    if ref is None:
-        for name in DRAFTER_OVERRIDES:
-            if getattr(settings, name) is not None:
+    if checkpoint is None:
+        for name in (*DRAFTER_OVERRIDES, "drafter_quantization"):
+            if getattr(settings, name) != Settings.model_fields[name].default:
                 raise PacelineError(
                     f"{name} is set, but there is no block drafter for it to change"
                 )
         return ()
-    checkpoint = open_drafter(_unpack(ref), target, settings.overrides)
     for doubt in checkpoint.doubts:
         logger.warning("%s", doubt)
     return checkpoint.config.taps

@@ -1,61 +1,81 @@
-"""How much memory an engine's weights and steps take, and how the rest is shared out."""
+"""How much memory a model's weights and steps take."""
 
 import math
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
 
 import gguf
-import psutil
-import torch
 
-from paceline.config import Settings
-from paceline_kernels.layout import PAGE_SIZE, pages_for
-from paceline_kernels.quantized import KERNEL_TYPES
+from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK
 from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stack
+from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
-from paceline_workers.errors import PacelineError
-from paceline_workers.models.memory import MemoryPlan
-from paceline_workers.requests import MAX_BUDGET
 from paceline_workers.target.device_verifier import SCORED_AT_ONCE
-from paceline_workers.target.sampling import SORTED_AT_ONCE
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_GPU_UTILIZATION = 0.9
-# A CPU cache is only committed as it is used. This is the most of the machine that it may become.
-_CPU_FILL = 0.125
-# Of that, what cached prefixes may keep committed, unless the size of the cache is given.
-_CPU_CACHED_BYTES = 512 * 2**20
-_MAX_SNAPSHOTS = 16
-_FEATURES_FILL = 0.25  # Of the host's memory.
-
-
-class Capacity(NamedTuple):
-    pages: int
-    seats: int
-    snapshots: int
-    """Further seats, for the prefix cache."""
+_KERNEL_TYPES = {kind.name for kind in KERNEL_TYPES}
+_LOGIT_BYTES = 16  # A logit, and what choosing a token makes of it.
 
 
 def on_gpu(backend: Backend) -> bool:
-    return backend.device.type == "cuda"
+    return backend.device.type != "cpu"
 
 
-def chunk_rows(settings: Settings, backend: Backend) -> int:
-    return settings.max_num_batched_tokens or (2048 if on_gpu(backend) else 192)
+def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> int:
+    """Of a matrix, as the back end holds it."""
+    count = math.prod(stored.shape)
+    if not (kind := _blocks(stored, backend, looked_up)):
+        return count * backend.dtype.itemsize
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return count // block * size
 
 
-def stored_bytes(stored: Stored, backend: Backend) -> int:
-    kept = {kind.name: kind for kind in KERNEL_TYPES if backend.keeps_blocks}
-    kind = kept.get(stored.type, gguf.GGMLQuantizationType.Q8_0 if backend.quantized else None)
-    block, size = gguf.GGML_QUANT_SIZES[kind] if kind else (1, backend.dtype.itemsize)
-    return math.prod(stored.shape) * size // block
+def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
+    """A tied embedding is held again to be multiplied, unless a GPU holds it unquantised."""
+    head = checkpoint.weights.stored[checkpoint.config.head]
+    again = checkpoint.config.head == EMBEDDING and (_blocks(head, backend) or not on_gpu(backend))
+    return _own_bytes(checkpoint.weights, backend) + (stored_bytes(head, backend) if again else 0)
 
 
-def weight_bytes(weights: Weights, backend: Backend) -> int:
-    """A tied embedding counts twice: once to look up, and once to multiply."""
-    tied = [weights.stored[EMBEDDING]] if EMBEDDING in weights and HEAD not in weights else []
-    return sum(stored_bytes(each, backend) for each in (*weights.stored.values(), *tied))
+def drafter_bytes(
+    checkpoint: DrafterCheckpoint, target: TargetCheckpoint, backend: Backend, lent: Collection[str]
+) -> int:
+    """With its copies of the target's embedding and head, unless those are `lent` to it."""
+    weights, theirs = checkpoint.weights, target.weights.stored
+    again = [  # Once for the block, and once for the context.
+        stored
+        for name, stored in weights.stored.items()
+        if name.endswith(("k_proj.weight", "v_proj.weight"))
+    ]
+    if HEAD not in weights and HEAD not in lent:
+        head = theirs[target.config.head]
+        rows = weights.size("d2t", 0) if "d2t" in weights else head.shape[0]
+        again.append(replace(head, shape=(rows, head.shape[1])))
+    total = _own_bytes(weights, backend) + sum(stored_bytes(each, backend) for each in again)
+    if EMBEDDING not in weights and EMBEDDING not in lent:
+        total += stored_bytes(theirs[EMBEDDING], backend, looked_up=True)
+    return total
+
+
+def lendable(
+    target: TargetCheckpoint, theirs: Backend, drafter: DrafterCheckpoint, ours: Backend
+) -> set[str]:
+    """Which of the embedding and the head a drafter would use, of a target in its process.
+
+    A quantised drafter copies an unquantised head, and so reads half the bytes in every round.
+    """
+    head = target.weights.stored[target.config.head]
+    copied = "d2t" in drafter.weights or (ours.quantized and not _blocks(head, theirs))
+    names = (EMBEDDING,) if copied else (EMBEDDING, HEAD)
+    return {name for name in names if name not in drafter.weights}
+
+
+def position_bytes(stack: Stack) -> int:
+    """Of the rotary tables, for each position."""
+    rotated = {layer.rope: layer.rope.rotated(layer.head_dim) for layer in stack.attentions}
+    return 4 * sum(rotated.values())
 
 
 def step_bytes(stack: Stack, vocab_size: int, rows: int, held_rows: int = 0) -> int:
@@ -64,86 +84,24 @@ def step_bytes(stack: Stack, vocab_size: int, rows: int, held_rows: int = 0) -> 
     matrices = [shape for name, shape in shapes.items() if "experts" not in name and shape[1:]]
     widest, largest = max(shape[0] for shape in matrices), max(map(math.prod, matrices))
     held = sum(shape[0] for name, shape in shapes.items() if name.endswith("in_proj_qkv.weight"))
-    choosing = vocab_size * (6 * SCORED_AT_ONCE + 24 * SORTED_AT_ONCE)
+    choosing = _LOGIT_BYTES * vocab_size * SCORED_AT_ONCE
     return max(choosing, 16 * rows * widest + 4 * largest) + 7 * held * held_rows
 
 
-def spare_bytes(
-    settings: Settings, backend: Backend, gpu_share: float, name: str, needs: dict[str, int]
-) -> int:
-    """What is left for a cache. On a GPU, refuses a model whose `needs` leave nothing."""
-    if not on_gpu(backend):
-        return int(host_bytes() * _CPU_FILL)
-    torch.cuda.empty_cache()
-    (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
-    utilization = settings.gpu_memory_utilization or _GPU_UTILIZATION
-    allowed = min(free, int(total * utilization * gpu_share) - held)
-    if sum(needs.values()) >= allowed:
-        listed = ", ".join(f"{_gib(size)} for {use}" for use, size in needs.items())
-        raise PacelineError(
-            f"{name} needs {listed}, but may use only {_gib(allowed)} of a GPU with {_gib(total)} "
-            f"({_gib(free)} free, gpu_memory_utilization {utilization}, a share of {gpu_share}). "
-            "Raise those, or use a quantised model, a lower max_model_len or tensor parallelism"
-        )
-    return allowed - sum(needs.values())
-
-
-def least_cache_bytes(plan: MemoryPlan, backend: Backend) -> int:
-    """For one request of the greatest length."""
-    size = backend.dtype.itemsize
-    return pages_for(plan.positions + MAX_BUDGET) * plan.page_bytes(size) + plan.seat_bytes(size)
-
-
-def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions: int) -> int | None:
-    """The unused pages that a prefix cache keeps. None is all of them."""
-    if not settings.enable_prefix_caching:
-        return 0
-    if on_gpu(backend):
+def _blocks(stored: Stored, backend: Backend, looked_up: bool = False) -> str | None:
+    """The type of the blocks that the back end holds a matrix in, if any."""
+    if not backend.keeps_blocks:
         return None
-    kept = settings.kv_cache_memory_bytes or _CPU_CACHED_BYTES
-    return max(kept // max(page_bytes, 2**14), pages_for(positions))
+    if stored.type in _KERNEL_TYPES:
+        return stored.type
+    rounded = backend.quantized and not looked_up and stored.shape[-1] % Q8_BLOCK == 0
+    return "Q8_0" if rounded else None
 
 
-def share_out(
-    settings: Settings, plan: MemoryPlan, backend: Backend, spare: int, taps: int
-) -> Capacity:
-    """`spare` is beyond the least cache. Seats get at most half of it."""
-    one_request, size = pages_for(plan.positions + MAX_BUDGET), backend.dtype.itemsize
-    page_bytes, seat_bytes = plan.page_bytes(size), plan.seat_bytes(size)
-    least, seats = least_cache_bytes(plan, backend), settings.max_num_seqs
-    memory = least + spare if on_gpu(backend) else host_bytes()
-    if asked := settings.kv_cache_memory_bytes:
-        if asked < least:
-            raise PacelineError(
-                f"one request of {plan.positions} tokens needs {least} bytes of cache, and "
-                f"{asked} are available: lower max_model_len"
-            )
-        spare = asked - least
-    snapshots = 0
-    if seat_bytes:
-        further = spare // (2 * seat_bytes if page_bytes else seat_bytes)
-        snapshots = min(_MAX_SNAPSHOTS, -(-further // 3)) * settings.enable_prefix_caching
-        seats = min(seats, 1 + further - snapshots)
-        spare -= snapshots * seat_bytes
-    more = (spare - (seats - 1) * seat_bytes) // page_bytes if page_bytes else seats * one_request
-    features = PAGE_SIZE * taps * plan.stack.hidden_size * max(size, 2)
-    on_host = int(host_bytes() * _FEATURES_FILL) // max(features, 1)
-    wanted = (seats + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
-    pages = min(one_request + more, wanted, max(on_host, one_request))
-    if (total := pages * page_bytes + seats * seat_bytes) > memory:
-        raise PacelineError(
-            f"a cache of {total} bytes is more than the {memory} there are: "
-            "lower max_model_len or kv_cache_memory_bytes"
-        )
-    return Capacity(pages, seats, snapshots)
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
-def host_bytes() -> int:
-    """The machine's memory, or a container's limit if that is less."""
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    total: int = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
+def _own_bytes(weights: Weights, backend: Backend) -> int:
+    return sum(
+        4 * math.prod(stored.shape)
+        if len(stored.shape) == 1 or IN_FLOAT32.search(name)
+        else stored_bytes(stored, backend, name in (EMBEDDING, MARKOV_IN) or "_codebook" in name)
+        for name, stored in weights.stored.items()
+    )

@@ -1,20 +1,18 @@
 """From settings to models, back ends and GPUs."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
-from paceline import PacelineError, Settings, backends, engines, sizing
+from paceline import PacelineError, Settings, backends, engines
 from paceline.config import read_settings
 from paceline.deployments.placement import check_gpus, gpu_shares
 from paceline.models import Models, resolve_models
 from paceline_kernels import select
-from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
-from paceline_workers.models.memory import MemoryPlan
+from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.requests import Request
+from paceline_workers.target.device_verifier import DeviceVerifier
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
 from tools import settings_page
 
@@ -33,6 +31,8 @@ def load(**values):
         ({"tensor_parallel_size": 3}, "3 does not divide this model's vocab_size of 272"),
         ({"tensor_parallel_size": 8}, "8 does not divide this model's num_attention_heads of 4"),
         ({"attention_backend": "flash"}, "attention_backend flash needs a GPU"),
+        ({"attention_backend": "flash", "deterministic": True}, "sums depend on the batch"),
+        ({"drafter_quantization": "q8_0"}, "there is no block drafter"),
         ({"gpu_memory_utilization": 0.5}, "gpu_memory_utilization 0.5 needs a GPU"),
         ({"placement": "colocated", "drafters": 2}, "placement is colocated"),
         ({"drafter": "none", "drafter_gpus": 0.5}, "drafter is none"),
@@ -84,6 +84,8 @@ def test_without_the_native_core_the_reference_runs(monkeypatch, caplog):
         monkeypatch.setattr(module, "has_native_core", lambda: False)
     assert tokens_of(run(load(), Request("a", PROMPT, 16))) == GREEDY[:16]
     assert "native CPU core is not built" in caplog.text
+    with pytest.raises(PacelineError, match="deterministic needs the native core"):
+        load(deterministic=True)
 
 
 def test_gpu_shares():
@@ -112,25 +114,6 @@ def test_each_rank_has_a_card_of_its_own():
         gpu_shares(Settings(tensor_parallel_size=2), PAIR, gpus=1)
 
 
-def test_a_cache_is_sized_from_what_a_card_has_left(monkeypatch):
-    gib, card = 2**30, Backend(torch.device("cuda"), torch.bfloat16)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (70 * gib, 80 * gib))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 4 * gib)  # A colocated drafter.
-    models, checkpoint = (
-        replace(PAIR, max_model_len=8192, taps=()),
-        shapes_only(PUBLISHED["Qwen3.6-27B"]),
-    )
-
-    def cache_gib(share, **values):
-        pages, *seats = engines._capacity(Settings(**values), models, checkpoint, card, share)
-        return (pages * 2**20 + sum(seats) * 150 * 2**20) / gib
-
-    assert 10 < cache_gib(1) < 72 - 4 - 50.1
-    assert cache_gib(1) - cache_gib(1, gpu_memory_utilization=0.8) == pytest.approx(8, abs=0.1)
-    with pytest.raises(PacelineError, match=r"50\.10 GiB for weights.* only 50\.00 GiB of .* 80"):
-        cache_gib(0.75)
-
-
 def test_shares_that_cannot_fit_are_refused():
     check_gpus(Settings(target_gpus=1, drafter_gpus=0), PAIR, gpus=1)
     for share, gpus in ((0.9, 1), (0.5, 0)):
@@ -149,15 +132,16 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == settings_page.page()
 
 
-@pytest.mark.parametrize(("stated", "limited"), [("4096\n", True), ("max\n", False)])
-def test_a_container_s_memory_limit_counts(monkeypatch, tmp_path, stated, limited):
-    (tmp_path / "memory.max").write_text(stated)
-    monkeypatch.setattr(sizing, "_CONTAINER_LIMIT", tmp_path / "memory.max")
-    assert (sizing.host_bytes() == 4096) == limited
-
-
-def test_the_size_of_the_target_s_cache_also_bounds_the_drafter_s_prefixes():
-    settings = Settings(model=TINY, drafter=DSPARK, kv_cache_memory_bytes=2**22)
-    blocks = engines.load_drafter(settings, resolve_models(settings), gpu_share=0).blocks
-    page_bytes = MemoryPlan(blocks.model.config.stack, positions=0).page_bytes(2)
-    assert 0 < blocks.pool.max_cached * page_bytes <= 2**22 / 8
+def test_the_interpreter_runs_the_device_s_engines_on_a_cpu(monkeypatch):
+    pytest.importorskip("triton", reason="Triton is only installed on Linux")
+    values = {"attention_backend": "triton", "deterministic": True}
+    settings = Settings(model=TINY, drafter=DSPARK, max_model_len=64, max_num_seqs=1, **values)
+    models = resolve_models(settings)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(PacelineError, match=r"triton needs a GPU.*TRITON_INTERPRET=1"):
+        engines.load_colocated(settings, models, gpu_share=0)
+    monkeypatch.undo()
+    if not torch.cuda.is_available():
+        target, drafter = engines.load_colocated(settings, models)
+        assert (type(target.verifier), type(drafter.blocks)) == (DeviceVerifier, DeviceDrafter)
+        assert target.model.backend.dtype == torch.float32

@@ -33,6 +33,11 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     return content
 
 
+def config_file(path: Path) -> Path:
+    """A folder's config.json, or such a file under any name."""
+    return path / "config.json" if path.is_dir() else path
+
+
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """`path` holds either what it held before, or all of the new file."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")

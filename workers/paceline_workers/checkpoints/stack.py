@@ -4,6 +4,7 @@ A layer is a mixer, which looks at other positions, and then an MLP. Each part l
 under Hugging Face's names wherever those say the same.
 """
 
+import re
 from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
@@ -14,6 +15,8 @@ from paceline_workers.checkpoints.weights import Shapes
 
 EMBEDDING, HEAD, FINAL_NORM = "embed_tokens.weight", "lm_head.weight", "norm.weight"
 MLP_PARTS = ("gate", "up", "down")
+IN_FLOAT32 = re.compile(r"\.(mlp\.gate|shared_expert_gate|conv1d|base_kernel)\b|aux_hidden_norms")
+"""The tensors of several dimensions that are never rounded."""
 
 WindowRule = Literal["around", "behind", "anchor"]
 """A row at P sees p if |P - p| < W; if P - p < W; or if p is at most W before its block."""

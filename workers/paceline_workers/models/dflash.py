@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import Backend, Linear, Norm
+from paceline_kernels.reference import Backend, Embedding, Linear, Norm
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import read_token_ids
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
@@ -26,7 +26,10 @@ class DFlashModel:
         backend: Backend,
         positions: int,
         pages: int,
+        embed: Embedding | None = None,
+        to_logits: Linear | None = None,
     ) -> None:
+        """`embed` and `to_logits` are a colocated target's own, to use in place of copies."""
         config, weights = checkpoint.config, checkpoint.weights
         self.config, self.backend, self.pages = config, backend, pages
         self.positions = min(positions + config.block_size, config.stack.max_position_embeddings)
@@ -37,12 +40,15 @@ class DFlashModel:
         """With a reduced vocabulary, the target's id for each column of the logits."""
         if HEAD in weights:
             self._to_logits = build.linear(["lm_head"])
+        elif to_logits and ids is None:
+            self._to_logits = to_logits
         else:
             borrowed = target.weights.matrix(target.config.head)
             self._to_logits = backend.linear([borrowed if ids is None else borrowed[ids]])
-        self._embed = backend.embedding(
-            (weights if EMBEDDING in weights else target.weights).matrix(EMBEDDING)
-        )
+        if EMBEDDING in weights:
+            self._embed = backend.embedding(weights.matrix(EMBEDDING))
+        else:
+            self._embed = embed or backend.embedding(target.weights.matrix(EMBEDDING))
         self.head = build_head(build, config.head, self._embed, self.token_ids)
 
         rows = build.floats("aux_hidden_norms.weight") if config.tap_norms else ()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from paceline_kernels.cache import KVCache
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import Backend
+from paceline_kernels.quantized import dense
+from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints import stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.builder import Builder
@@ -46,7 +47,7 @@ class TargetModel:
         self.rings = self._new_cache(seats * self._ring_pages, sliding=True)
 
         build = Builder(backend, checkpoint.weights, config.stack, positions)
-        self._embed = backend.embedding(build.read(stack.EMBEDDING))
+        self.embed, self.head = _build_tables(build, config.head)
         self._layers: list[tuple[Sublayer, Sublayer, bool]] = []
         paged, ringed = count(), count()
         for index, layer in enumerate(config.stack.layers):
@@ -66,7 +67,7 @@ class TargetModel:
                 self._layers.append((mixer, Mlp(build, name, norm), slides))
         mixers = (mixer for mixer, _, _ in self._layers)
         self._recurrences = [each.recurrence for each in mixers if isinstance(each, GatedDeltaNet)]
-        self._head = build.linear([config.head.removesuffix(".weight")], build.norm("norm"))
+        self._norm = build.norm("norm")
         self.parameters = build.parameters
 
     def forward(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -83,7 +84,7 @@ class TargetModel:
         return residual, torch.cat([residual[:, :0], *(tapped[tap] for tap in self.taps)], dim=1)
 
     def logits(self, residual: Tensor) -> Tensor:
-        logits = self._head(residual)
+        logits = self.head(self.backend.rms_norm(residual, self._norm))
         return self._group.side_by_side(logits) if self._group else logits
 
     def keep(self, layout: Layout, leaves: Tensor) -> None:
@@ -110,13 +111,23 @@ class TargetModel:
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         if not self._group:
-            return self._embed(tokens)
+            return self.embed(tokens)
         each = self.config.vocab_size // self._group.size
         return self._group.sum(
-            self._embed(tokens % each) * (tokens // each == self._group.rank)[:, None]
+            self.embed(tokens % each) * (tokens // each == self._group.rank)[:, None]
         )
 
     def _new_cache(self, pages: int, sliding: bool) -> KVCache:
         layers = self.memory.layers(sliding)
         heads = (layers[0].num_key_value_heads, layers[0].head_dim) if layers else (0, 0)
         return self.backend.cache(len(layers), pages, *heads)
+
+
+def _build_tables(build: Builder, head: str) -> tuple[Embedding, Linear]:
+    """The head has no norm, so that a drafter can use it too."""
+    backend, table = build.backend, build.read(stack.EMBEDDING)
+    tied = head == stack.EMBEDDING and isinstance(table, Tensor)
+    if tied and backend.device.type != "cpu" and not backend.quantized:
+        table = backend.activations(dense(table))  # Both operators then keep this one copy.
+        return backend.embedding(table), backend.linear([table])
+    return backend.embedding(table), build.linear([head.removesuffix(".weight")])

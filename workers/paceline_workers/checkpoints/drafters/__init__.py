@@ -8,6 +8,7 @@ from paceline_workers.checkpoints.drafters.checks import check_drafter
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
 from paceline_workers.checkpoints.drafters.side_file import add_heads
 from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.formats import Maker
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.gguf_names import DRAFTER_ARCHITECTURES
 from paceline_workers.checkpoints.hub import locate
@@ -16,7 +17,14 @@ from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.errors import PacelineError
 
-__all__ = ["DrafterCheckpoint", "DrafterConfig", "Overrides", "is_drafter", "open_drafter"]
+__all__ = [
+    "DrafterCheckpoint",
+    "DrafterConfig",
+    "Overrides",
+    "describe_drafter",
+    "is_drafter",
+    "open_drafter",
+]
 
 _SIDE_FILE = "dflash_aux_heads.pt"
 
@@ -43,6 +51,17 @@ def open_drafter(
         checkpoint = _read_gguf(GgufFile(path), target, overrides)
     if heads:
         checkpoint = add_heads(checkpoint, heads)
+    return _paired(checkpoint, target)
+
+
+def describe_drafter(
+    path: Path, target: TargetConfig, overrides: Overrides, make: Maker
+) -> DrafterCheckpoint:
+    """The same from a config.json, or a folder that has one. `make` stands in for the weights."""
+    return _paired(folder.describe(path, overrides, target.vocab_size, make), target)
+
+
+def _paired(checkpoint: DrafterCheckpoint, target: TargetConfig | None) -> DrafterCheckpoint:
     check_drafter(checkpoint, target)
     if target:
         known = {"vocab_size": target.vocab_size, "num_target_layers": len(target.stack.layers)}

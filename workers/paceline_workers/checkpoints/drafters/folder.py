@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -25,11 +25,13 @@ from paceline_workers.checkpoints.drafters.heads import (
     Selector,
 )
 from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, resolve
-from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.files import config_file, read_json
+from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_names import inverse
 from paceline_workers.checkpoints.lineage import FolderFormat, folder_format
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets.merged import split_merged
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
@@ -89,8 +91,44 @@ class _Keys(Description):
     is_neox_style: Literal[True] = True
 
 
+class _ConfigFile(NamedTuple):
+    source: Path
+    kind: FolderFormat
+    config: dict[str, Any]
+    """With the nested table's keys in place of the outer ones."""
+    keys: _Keys
+    is_dflash2: bool
+
+
 def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
-    source = folder / "config.json"
+    file = _read_config(folder)
+    weights = open_safetensors(folder, read_quantization(file.config, file.source))
+    weights.spell = lambda name: inverse(_NAMES).get(name, name)
+    weights.rename(_our_name)
+    resolved = _resolve(file, overrides, _head(file, weights), weights.size(GATE, 0))
+    _convert_tensors(file.kind, file.keys, resolved, weights)
+    return DrafterCheckpoint(resolved, weights, file.kind)
+
+
+def describe(folder: Path, overrides: Overrides, vocab_size: int, make: Maker) -> DrafterCheckpoint:
+    """From config.json alone, with the tensors that its format usually holds."""
+    file = _read_config(folder)
+    config = _resolve(file, overrides, _head(file, None), gate_rows=1)
+    vocab_size = config.vocab_size or vocab_size
+    drafted = file.keys.draft_vocab_size or vocab_size
+    shapes = config.shapes(len(config.taps), vocab_size, drafted)
+    if drafted == vocab_size:
+        del shapes["d2t"]
+    if file.kind != "DeepSpec":  # Which alone saves its copies of the target's.
+        del shapes[EMBEDDING]
+        if drafted == vocab_size:
+            del shapes[HEAD]
+    weights = weights_in("BF16", folder, shapes, len(config.stack.layers), make)
+    return DrafterCheckpoint(config, weights, file.kind)
+
+
+def _read_config(folder: Path) -> _ConfigFile:
+    source = config_file(folder)
     top = read_json(source)
     kind = folder_format(top)
     if kind is None or kind == "other":
@@ -103,18 +141,20 @@ def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
     if top.get("is_causal") is not None:
         config["is_causal"] = top["is_causal"]
     _refuse_variants(folder, config, top.get("model_type"))
-    keys = parse(_Keys, config, source)
-
-    weights = open_safetensors(folder, read_quantization(top, source))
-    weights.spell = lambda name: inverse(_NAMES).get(name, name)
-    weights.rename(_our_name)
     named = f"{top.get('architectures')} {top.get('speculators_model_type')}"
     is_dflash2 = "dflash2" in named.lower() or bool(config.get("selector_rank"))
+    return _ConfigFile(source, kind, config, parse(_Keys, config, source), is_dflash2)
+
+
+def _resolve(
+    file: _ConfigFile, overrides: Overrides, head: Head | None, gate_rows: int
+) -> DrafterConfig:
+    source, kind, config, keys, is_dflash2 = file
     stated = {key: config[key] for key in _STATED if key in config} | {
         "block_size": keys.block_size or (16 if kind in ("z-lab", "Domino", "Laguna") else None),
         "taps": _taps(kind, keys, source),
         "first_row": 0 if _from_anchor(kind, keys) else 1,
-        "head": _head(kind, keys, is_dflash2, config, weights),
+        "head": head,
         "convolution": parse(Convolution, config, source) if is_dflash2 else None,
         "tap_norms": kind == "Laguna",
         "context_norm": kind == "Laguna",
@@ -122,15 +162,13 @@ def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
     sliding, causal = _masks(kind, keys)
     if keys.use_swa and "sliding_attention" not in (keys.layer_types or ()):
         config["sliding_window"] = keys.swa_window_size or config.get("sliding_window")
-    resolved = resolve(
+    return resolve(
         *(source, config, stated, overrides),
         sliding=sliding,
         causal=causal,
         window_rule="anchor" if kind == "speculators" else "around",
-        gate_rows=weights.size(GATE, 0) if kind == "Laguna" else 0,
+        gate_rows=gate_rows if kind == "Laguna" else 0,
     )
-    _convert_tensors(kind, keys, resolved, weights)
-    return DrafterCheckpoint(resolved, weights, kind)
 
 
 def _table(value: Any) -> dict[str, Any]:
@@ -203,18 +241,19 @@ def _masks(kind: FolderFormat, keys: _Keys) -> tuple[list[bool] | None, Callable
     return marked, lambda slides: slides if stated is None else stated
 
 
-def _head(
-    kind: FolderFormat, keys: _Keys, is_dflash2: bool, config: Mapping[str, Any], weights: Weights
-) -> Head | None:
-    source = weights.source / "config.json"
-    check_flag(weights, "markov_rank", keys.markov_rank, MARKOV_IN)
-    check_flag(
-        weights, "enable_confidence_head", keys.enable_confidence_head, f"{CONFIDENCE}.weight"
-    )
+def _head(file: _ConfigFile, weights: Weights | None) -> Head | None:
+    source, kind, config, keys, is_dflash2 = file
+    if weights:
+        check_flag(weights, "markov_rank", keys.markov_rank, MARKOV_IN)
+        check_flag(
+            weights, "enable_confidence_head", keys.enable_confidence_head, f"{CONFIDENCE}.weight"
+        )
     if is_dflash2:
         return parse(Selector, config, source)
     if kind == "Domino":
         return parse(Domino, config, source)
+    if not weights:
+        return parse(Markov, config, source) if keys.markov_rank else None
     if keys.markov_rank is None:  # DeepSpec's DFlash, which says DSpark too, states a rank of 0.
         declared = (
             kind in ("DeepSpec", "SpecForge") or config.get("speculators_model_type") == "dspark"

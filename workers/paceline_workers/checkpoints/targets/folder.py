@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import PositiveInt
 
 from paceline_workers.checkpoints.description import Description, parse
-from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.files import config_file, read_json
+from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
 from paceline_workers.checkpoints.stack import HEAD, MLP_PARTS, DeltaNet, Experts, Stack
@@ -47,7 +48,7 @@ class _EndTokens(Description):
 
 
 def read_config(folder: Path) -> TargetConfig:
-    source, generation = folder / "config.json", folder / "generation_config.json"
+    source, generation = config_file(folder), folder / "generation_config.json"
     top = read_json(source)
     if folder_format(top):
         raise not_a_target(folder)
@@ -83,6 +84,14 @@ def read(folder: Path) -> TargetCheckpoint:
             if name.endswith("norm.weight") and ".linear_attn." not in name:
                 weights.stored[name] = stored.convert(lambda weight: weight + 1)
     return TargetCheckpoint(config, weights)
+
+
+def describe(folder: Path, form: str | None, make: Maker) -> TargetCheckpoint:
+    """From config.json alone, as if the weights were in this format, or else in their own."""
+    config, source = read_config(folder), config_file(folder)
+    form = form or ("FP8" if read_quantization(read_json(source), source) else "BF16")
+    layers = len(config.stack.layers)
+    return TargetCheckpoint(config, weights_in(form, folder, config.shapes(), layers, make))
 
 
 def _our_name(name: str) -> str | None:

@@ -1,0 +1,271 @@
+"""Sharing out a device's memory: the weights and steps first, and the rest as cache."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from paceline import sizing
+from paceline.backends import Card
+from paceline.config import Settings
+from paceline.models import Models
+from paceline_kernels.graphs import ROW_BUCKETS
+from paceline_kernels.layout import PAGE_SIZE, pages_for
+from paceline_kernels.reference import Backend
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.stack import Stack
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.errors import PacelineError
+from paceline_workers.models.memory import MemoryPlan
+from paceline_workers.requests import MAX_BUDGET
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_GPU_UTILIZATION = 0.9
+# A CPU cache is only committed as it is used. This is the most of the machine that it may become.
+_CPU_FILL = 0.125
+# Of that, what cached prefixes may keep committed, unless the size of the cache is given.
+_CPU_CACHED_BYTES = 512 * 2**20
+_MAX_SNAPSHOTS = 16
+_FEATURES_FILL = 0.25  # Of the host's memory.
+_SHORTEST_CONTEXT = 1024  # Unless asked for, less is of no use.
+_SEATS_SHARE = 0.25  # Of the cache, the most that seats keep from a context that is cut to fit.
+_TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full targets do.
+
+
+class NoRoom(PacelineError):
+    def __init__(self, message: str, needs: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.needs = needs or {}
+
+
+class Room(NamedTuple):
+    """The bytes that an engine may fill."""
+
+    device: int | None
+    """None on a CPU."""
+    host: int
+    reason: str = ""
+
+    def left(self, name: str, needs: Mapping[str, int]) -> int:
+        """What remains for a cache. On a GPU, refuses a model that needs more than there is."""
+        if self.device is None:
+            return int(self.host * _CPU_FILL)
+        if (total := sum(needs.values())) > self.device:
+            listed = ", ".join(f"{gib(size)} for {use}" for use, size in needs.items())
+            raise NoRoom(
+                f"{name} needs {listed}, but may use only {gib(self.device)} of {self.reason}. "
+                "Raise those, or ask `paceline plan` what would fit",
+                needs,
+            )
+        return self.device - total
+
+
+class Footprint(NamedTuple):
+    """What a drafter takes."""
+
+    needs: Mapping[str, int]
+    page_bytes: int = 0
+    position_bytes: int = 0
+    block_pages: int = 0
+    """For a block after each request's context. Its step includes them."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    positions: int
+    pages: int
+    seats: int
+    snapshots: int
+    """Further seats, for the prefix cache."""
+    uses: Mapping[str, int]
+    """The bytes for each purpose."""
+
+
+def find_room(settings: Settings, backend: Backend, gpu_share: float, card: Card | None) -> Room:
+    if not sizing.on_gpu(backend):
+        return Room(None, host_bytes())
+    if card:  # Nothing is known of its host, which therefore sets no bound.
+        free, total, held, host = card.memory, card.memory, 0, 2**62
+    else:
+        torch.cuda.empty_cache()
+        (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
+        host = host_bytes()
+    utilization = settings.gpu_memory_utilization or _GPU_UTILIZATION
+    reason = (
+        f"a GPU with {gib(total)} ({gib(free)} free, gpu_memory_utilization {utilization}, "
+        f"a share of {gpu_share})"
+    )
+    return Room(min(free, int(total * utilization * gpu_share) - held), host, reason)
+
+
+def chunk_rows(settings: Settings, backend: Backend) -> int:
+    return settings.max_num_batched_tokens or (2048 if sizing.on_gpu(backend) else 192)
+
+
+def drafter_footprint(
+    settings: Settings,
+    checkpoint: DrafterCheckpoint,
+    target: TargetCheckpoint,
+    backend: Backend,
+    lent: Collection[str] = (),
+) -> Footprint:
+    stack, weights = checkpoint.config.stack, checkpoint.weights
+    drafted = weights.size("d2t", 0) if "d2t" in weights else target.config.vocab_size
+    page_bytes = MemoryPlan(stack, positions=0).page_bytes(backend.dtype.itemsize)
+    blocks = min(settings.max_num_seqs, ROW_BUCKETS[-1]) * pages_for(checkpoint.config.block_size)
+    needs = {
+        "the drafter's weights": sizing.drafter_bytes(checkpoint, target, backend, lent),
+        "the drafter's step": sizing.step_bytes(stack, drafted, rows=512) + blocks * page_bytes,
+    }
+    return Footprint(needs, page_bytes, sizing.position_bytes(stack), blocks)
+
+
+def drafter_pages(settings: Settings, models: Models, footprint: Footprint, room: Room) -> int:
+    """For a drafter in a replica of its own."""
+    positions = models.max_model_len + MAX_BUDGET
+    needs = {**footprint.needs, "its positions": positions * footprint.position_bytes}
+    most = _TARGETS_EACH * settings.max_num_seqs * pages_for(positions)
+    return max(1, min(room.left(str(models.drafter), needs) // footprint.page_bytes, most))
+
+
+def target_capacity(
+    settings: Settings,
+    models: Models,
+    checkpoint: TargetCheckpoint,
+    backend: Backend,
+    room: Room,
+    drafter: Footprint | None = None,
+) -> Capacity:
+    """A colocated `drafter` gets a page for each of the target's, so it holds what that does."""
+    if drafter is None or room.device is None:  # On a CPU, only the target's cache has a budget.
+        drafter = Footprint({})
+    stack, size = checkpoint.config.stack, backend.dtype.itemsize
+    features = len(models.taps) * stack.hidden_size * max(size, 2)
+    fixed = _fixed_needs(settings, checkpoint, backend, features) | dict(drafter.needs)
+    cache = _Cache(settings, stack, size, drafter)
+    positions = models.max_model_len
+    spare = room.host if room.device is None else room.device - sum(fixed.values())
+    if not (settings.max_model_len or cache.fits(positions, spare)):
+        positions = cache.longest(positions, spare)
+
+    least = cache.least(positions)
+    left = room.left(models.name, fixed | {f"one request of {positions} tokens": least})
+    if room.device is None:
+        left = max(0, left - least)
+    on_host = int(room.host * _FEATURES_FILL) // max(PAGE_SIZE * features, 1)
+    pages, seats, snapshots = cache.share_out(positions, left, positions < models.max_model_len)
+    pages = min(pages, max(on_host, pages_for(positions + MAX_BUDGET)))
+    if (total := cache.bytes(positions, pages, seats + snapshots)) > spare:
+        raise NoRoom(
+            f"a cache of {total} bytes is more than the {spare} there are: "
+            "lower max_model_len or kv_cache_memory_bytes",
+            fixed | {"the cache": total},
+        )
+    return Capacity(positions, pages, seats, snapshots, fixed | {"the cache": total})
+
+
+def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions: int) -> int | None:
+    """The unused pages that a prefix cache keeps. None is all of them."""
+    if not settings.enable_prefix_caching:
+        return 0
+    if sizing.on_gpu(backend):
+        return None
+    kept = settings.kv_cache_memory_bytes or _CPU_CACHED_BYTES
+    return max(kept // max(page_bytes, 2**14), pages_for(positions))
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def host_bytes() -> int:
+    """The machine's memory, or a container's limit if that is less."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def _fixed_needs(
+    settings: Settings, checkpoint: TargetCheckpoint, backend: Backend, feature_bytes: int
+) -> dict[str, int]:
+    stack, vocab_size = checkpoint.config.stack, checkpoint.config.vocab_size
+
+    def step(rows: int, held_rows: int) -> int:
+        return sizing.step_bytes(stack, vocab_size, rows, held_rows) + 2 * rows * feature_bytes
+
+    tree_rows = MemoryPlan(stack, positions=0).max_drafts + settings.max_num_seqs
+    needs = {
+        "weights": sizing.target_bytes(checkpoint, backend),
+        "a step": step(chunk_rows(settings, backend) + tree_rows, tree_rows),
+    }
+    if not settings.enforce_eager:  # Graphs keep their intermediates apart from those of prompts.
+        needs["graphs"] = step(ROW_BUCKETS[-1], ROW_BUCKETS[-1])
+    return needs
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """All that grows with the context or with the number of requests."""
+
+    settings: Settings
+    stack: Stack
+    itemsize: int
+    drafter: Footprint
+
+    def bytes(self, positions: int, pages: int, seats: int) -> int:
+        tables = sizing.position_bytes(self.stack) + self.drafter.position_bytes
+        others = pages * self.drafter.page_bytes + positions * tables
+        return self._own(positions, pages, seats) + others
+
+    def least(self, positions: int) -> int:
+        """For one request of the greatest length."""
+        return self.bytes(positions, pages_for(positions + MAX_BUDGET), 1)
+
+    def fits(self, positions: int, spare: int, seats: int = 1) -> bool:
+        shape = positions, pages_for(positions + MAX_BUDGET), seats
+        asked = self.settings.kv_cache_memory_bytes or spare
+        return self.bytes(*shape) <= spare and self._own(*shape) <= asked
+
+    def longest(self, limit: int, spare: int) -> int:
+        """In whole pages. If none fits, the shortest that is worth serving."""
+        seat_bytes = MemoryPlan(self.stack, limit).seat_bytes(self.itemsize)
+        share = int(min(spare, self.settings.kv_cache_memory_bytes or spare) * _SEATS_SHARE)
+        seats = max(1, min(share // max(seat_bytes, 1), self.settings.max_num_seqs))
+        lengths = range(min(_SHORTEST_CONTEXT, limit), limit + 1, PAGE_SIZE)
+        fitting = bisect_left(lengths, True, key=lambda each: not self.fits(each, spare, seats))
+        return lengths[max(fitting - 1, 0)]
+
+    def share_out(self, positions: int, left: int, cut: bool) -> tuple[int, int, int]:
+        """Pages, seats and snapshots. Seats get at most half of what is `left` beyond the least.
+
+        If the context was `cut`, they get all of it, since it was kept for them.
+        """
+        settings, plan = self.settings, MemoryPlan(self.stack, positions)
+        one_request, seats = pages_for(positions + MAX_BUDGET), settings.max_num_seqs
+        page_bytes, seat_bytes = plan.page_bytes(self.itemsize), plan.seat_bytes(self.itemsize)
+        if asked := settings.kv_cache_memory_bytes:
+            if asked < (least := self._own(positions, one_request, 1)):
+                raise PacelineError(
+                    f"one request of {positions} tokens needs {least} bytes of cache, and "
+                    f"{asked} are available: lower max_model_len"
+                )
+            left = asked - least
+        else:
+            page_bytes += self.drafter.page_bytes
+        snapshots = 0
+        if seat_bytes:
+            further = left // (2 * seat_bytes if page_bytes and not cut else seat_bytes)
+            snapshots = min(_MAX_SNAPSHOTS, -(-further // 3)) * settings.enable_prefix_caching
+            seats = min(seats, 1 + further - snapshots)
+            left -= (seats - 1 + snapshots) * seat_bytes
+        more = left // page_bytes if page_bytes else seats * one_request
+        wanted = (seats + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
+        return min(one_request + more, wanted), seats, snapshots
+
+    def _own(self, positions: int, pages: int, seats: int) -> int:
+        plan = MemoryPlan(self.stack, positions)
+        return pages * plan.page_bytes(self.itemsize) + seats * plan.seat_bytes(self.itemsize)
