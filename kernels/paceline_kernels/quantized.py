@@ -42,15 +42,17 @@ def dense(matrix: Matrix) -> Tensor:
     return torch.from_numpy(gguf.dequantize(matrix.data.cpu().numpy(), matrix.type))
 
 
-def to_q8(weight: Tensor) -> Quantized:
-    """Q8_0: each run of 32 weights is one float16 scale and int8 values."""
+def to_q8(weight: Tensor, device: torch.device | None = None) -> Quantized:
+    """Q8_0: each run of 32 weights is one float16 scale and int8 values. Made on `device`."""
+    device = device or weight.device
 
     def encode(rows: Tensor) -> Tensor:
-        blocks = rows.float().unflatten(1, (-1, Q8_BLOCK))
+        blocks = rows.to(device).float().unflatten(1, (-1, Q8_BLOCK))
         scales = blocks.abs().amax(-1, keepdim=True) / 127
         values = (blocks / scales.clamp(min=1e-30)).round_().to(torch.int8)
         return torch.cat([scales.half().view(torch.int8), values], dim=-1).flatten(1)
 
-    # A piece at a time, so that the float32 intermediates stay in cache.
-    data = torch.cat([encode(rows) for rows in weight.flatten(0, -2).split(256)])
+    # A piece at a time, so that the float32 intermediates stay in a CPU's cache or fit a GPU.
+    pieces = weight.flatten(0, -2).split(256 if device.type == "cpu" else 4096)
+    data = torch.cat([encode(rows) for rows in pieces])
     return Quantized(Type.Q8_0, data.view(torch.uint8).view(*weight.shape[:-1], -1))

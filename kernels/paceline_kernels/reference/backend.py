@@ -55,7 +55,7 @@ class Backend:
         if isinstance(weight, Quantized) and weight.type in KERNEL_TYPES:
             return weight
         if self.quantized and weight.shape[-1] % Q8_BLOCK == 0:
-            return to_q8(dense(weight))
+            return to_q8(dense(weight), self.device)
         return dense(weight).to(self.dtype)
 
     def embedding(self, table: Matrix) -> Embedding:
