@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, given, settings, strategies
 from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment, chain
-from paceline_workers.checkpoints import hub
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
@@ -204,42 +203,3 @@ def test_a_type_without_a_kernel_is_dequantised_with_a_note(tmp_path, caplog):
     assert torch.equal(
         quantised, logits(edited(QWEN3, tmp_path, {}, {name: gguf.dequantize(blocks, kind)}))
     )
-
-
-REPOSITORY = [
-    "M-Q4_K_M.gguf",
-    "M-UD-Q4_K_M.gguf",
-    "M-UD-Q4_K_XL.gguf",
-    "M.f16.gguf",
-    "mmproj-F16.gguf",
-]
-REPOSITORY += ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf", "config.json"]
-
-
-@pytest.mark.parametrize(
-    ("quant", "indices"),
-    [
-        ("Q4_K_M", [0]),
-        ("UD-Q4_K_M", [1]),
-        ("q4_k_xl", [2]),
-        ("F16", [3]),
-        ("BF16", [5, 6]),
-        ("Q4_K", []),
-        ("", []),
-    ],
-)
-def test_repo_and_quant_fetches_only_that_model(monkeypatch, quant, indices):
-    fetched = []
-
-    def download(repo, allow_patterns):
-        fetched.extend(allow_patterns)
-        return "/snapshot"
-
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo: REPOSITORY)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    if indices:
-        assert str(hub.locate(f"a/b:{quant}")) == f"/snapshot/{REPOSITORY[indices[0]]}"
-    else:
-        with pytest.raises(PacelineError, match=r"Write a/b:END.*M-UD-Q4_K_XL"):
-            hub.locate(f"a/b:{quant}")
-    assert fetched == [REPOSITORY[index] for index in indices]

@@ -110,13 +110,19 @@ class GgufFile:
         return [float(x) for x in gguf.dequantize(extent.map(), extent.type).flat]
 
 
+def shard_names(name: str) -> list[str]:
+    """All the shards, given the name of one. Empty for a file that is whole."""
+    if not (match := SHARD.search(name)):
+        return []
+    stem, count = name[: match.start()], max(int(match[2]), 1)
+    return [f"{stem}-{n + 1:05}-of-{match[2]}.gguf" for n in range(count)]
+
+
 def _shards(path: Path) -> list[Path]:
-    if not (match := SHARD.search(path.name)):
+    if not (shards := [path.with_name(name) for name in shard_names(path.name)]):
         return [path]
-    stem, count = path.name[: match.start()], max(int(match[2]), 1)
-    shards = [path.with_name(f"{stem}-{n + 1:05}-of-{match[2]}.gguf") for n in range(count)]
     if missing := [shard.name for shard in shards if not shard.exists()]:
-        raise PacelineError(f"{path} is one of {count} shards: put {missing[0]} beside it")
+        raise PacelineError(f"{path} is one of {len(shards)} shards: put {missing[0]} beside it")
     return shards
 
 

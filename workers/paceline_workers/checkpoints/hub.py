@@ -1,19 +1,28 @@
 """From the name that a user gives to files on disk."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 
-from paceline_workers.checkpoints.gguf_file import SHARD
-from paceline_workers.checkpoints.safetensors_files import UNINDEXED, indexed_files
+from paceline_workers.checkpoints.gguf_file import SHARD, shard_names
+from paceline_workers.checkpoints.repository import Repository, files_under
+from paceline_workers.checkpoints.safetensors_files import INDEX, UNINDEXED, indexed_files
 from paceline_workers.errors import PacelineError
 
-_TEXT_FILES = ["*.json", "*.jinja"]
+_UNSHARDED = "model.safetensors"
+# Beside config.json, all that is ever read from a folder. Each is optional here.
+_TEXT_FILES = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    INDEX,
+]
 # Small files whose presence changes what a drafter means.
 _SIDE_FILES = ["mask_embedding.pt", "dflash_aux_heads.pt"]
 
@@ -38,8 +47,10 @@ def locate(ref: str, weights: bool = True) -> Path:
         return _download(ref, weights)
     except HFValidationError:
         raise PacelineError(f"{ref!r} is not an existing file or folder, nor a hub id") from None
-    except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
+    except PacelineError:
+        raise
+    except Exception as error:  # The transport's errors have no narrower base.
+        reason = _reason(error)
         raise PacelineError(
             f"{ref!r} is not an existing file or folder, and the hub did not supply it: {reason}"
         ) from None
@@ -47,43 +58,63 @@ def locate(ref: str, weights: bool = True) -> Path:
 
 @cache
 def _download(ref: str, weights: bool) -> Path:
-    repo, _, quant = ref.partition(":")
+    name, _, quant = ref.partition(":")
+    repo = Repository(name)
+    if not quant:
+        repo.fetch("config.json")
+    if folder := repo.folder:
+        repo.fetch(*_TEXT_FILES, *(_SIDE_FILES if weights else ()))
+        if shards := indexed_files(folder):
+            repo.fetch(*(shards if weights else ()))  # Opening it names any that is missing.
+            return folder
+        if weights and repo.fetch(_UNSHARDED):
+            return folder
+    # Only a listing shows GGUF files, or shards that have no index.
+    files = list(repo.files())
+    unindexed = fnmatch.filter(files, UNINDEXED)
+    if folder and (unindexed or not (weights or any(map(_is_model, files)))):
+        repo.fetch(*(unindexed if weights else ()))
+        return folder
+    return _download_gguf(repo, files, quant)
 
-    def fetch(patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
 
-    names = _list_files(repo)
-    if quant or not ("config.json" in names and any(".safetensors" in name for name in names)):
-        first = _choose_gguf(repo, names, quant)
-        shards = [name for name in names if SHARD.sub("", name) == SHARD.sub("", first)]
-        return fetch(shards) / first
-    folder = fetch(_TEXT_FILES)
-    return fetch([*(indexed_files(folder) or [UNINDEXED]), *_SIDE_FILES]) if weights else folder
-
-
-def _list_files(repo: str) -> list[str]:
-    """The hub's list, or without the hub, the files that have been downloaded."""
+def _download_gguf(repo: Repository, files: list[str], quant: str) -> Path:
     try:
-        return huggingface_hub.list_repo_files(repo)
-    except HFValidationError:
-        raise
-    except Exception:  # Offline, unreachable or refusing. The next call says which.
-        return _files_under(Path(huggingface_hub.snapshot_download(repo, allow_patterns="*.json")))
+        first = _choose_gguf(repo.name, files, quant)
+    except PacelineError:
+        if not repo.refusal:
+            raise
+        if repo.offline or not (quant or repo.folder):
+            raise repo.refusal from None
+        if not quant.endswith(".gguf"):
+            raise PacelineError(
+                f"the hub gave {'' if quant else f'no {_UNSHARDED} and '}no listing of {repo.name} "
+                f"({_reason(repo.refusal)}). For a GGUF file, write {repo.name}:ITS_WHOLE_NAME.gguf"
+            ) from None
+        first = quant
+    if not repo.fetch(first) or not repo.folder:
+        raise PacelineError(f"{repo.name} has no {first}")
+    repo.fetch(*shard_names(first))
+    return repo.folder / first
 
 
-def _files_under(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder)) for path in folder.rglob("*")]
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _is_model(file: str) -> bool:
+    return file.endswith(".gguf") and "mmproj" not in file
 
 
 def _gguf_in(folder: Path, quant: str) -> Path:
-    return folder / _choose_gguf(str(folder), _files_under(folder), quant)
+    return folder / _choose_gguf(str(folder), files_under(folder), quant)
 
 
 def _choose_gguf(place: str, names: Iterable[str], quant: str) -> str:
     """The file, or first shard, whose name ends in `quant`. Without one, the only model there."""
     models: dict[str, str] = {}
     for name in sorted(names):
-        if name.endswith(".gguf") and "mmproj" not in name:
+        if _is_model(name):
             models.setdefault(SHARD.sub("", name).removesuffix(".gguf"), name)
     ending = re.compile(rf"(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}$", re.IGNORECASE)
     matching = [stem for stem in models if not quant or ending.search(stem)]

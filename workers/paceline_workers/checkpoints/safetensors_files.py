@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 UNINDEXED = "model*.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 # Scales for rounding activations and the cache to FP8, which Paceline does not do.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
 _TYPES = {
@@ -47,7 +47,7 @@ class Quantization(Description):
 
 
 def indexed_files(folder: Path) -> list[str]:
-    index = parse(_Index, read_json(folder / _INDEX, required=False), folder / _INDEX)
+    index = parse(_Index, read_json(folder / INDEX, required=False), folder / INDEX)
     return sorted(set(index.weight_map.values()))
 
 
@@ -70,7 +70,7 @@ def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights
         raise PacelineError(f"{folder} holds no model.safetensors")
     if missing := [path.name for path in paths if not path.exists()]:
         raise PacelineError(
-            f"{folder} lacks the shard {missing[0]}, which {_INDEX} lists. Download it"
+            f"{folder} lacks the shard {missing[0]}, which {INDEX} lists. Download it"
         )
     stored = {name: each for path in paths for name, each in list_tensors(path).items()}
     weights = Weights(folder, stored)

@@ -1,0 +1,153 @@
+"""Downloads, from a hub and from mirrors that know less than it does."""
+
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, hf_api
+from safetensors.numpy import load_file, save
+
+from paceline_workers.checkpoints import hub
+from paceline_workers.checkpoints.targets import open_target
+from paceline_workers.errors import PacelineError
+from tests.support import TARGETS, tiny_target
+from tests.workers.mock_hub import REPO, MockHub
+
+FOLDER = Path(tiny_target().config.source)
+TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+MODEL = {name: (FOLDER / name).read_bytes() for name in [*TEXT, "model.safetensors"]}
+UNWANTED = dict.fromkeys(["own.py", "pytorch_model.bin", "consolidated.safetensors"], b"no")
+MARKED = 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40}
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path):
+    server = MockHub()
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)  # As if in a new process.
+    yield server
+    server.close()
+
+
+def sharded(index=True):
+    tensors = load_file(FOLDER / "model.safetensors")
+    homes = {name: f"model-{place % 2}.safetensors" for place, name in enumerate(tensors)}
+    files = {name: MODEL[name] for name in TEXT}
+    for file in set(homes.values()):
+        files[file] = save({name: tensors[name] for name in tensors if homes[name] == file})
+    if index:
+        files["model.safetensors.index.json"] = json.dumps({"weight_map": homes}).encode()
+    return files
+
+
+@pytest.mark.parametrize("absent", [MARKED, (404, {}), (403, {})], ids=["hub", "404", "403"])
+@pytest.mark.parametrize("files", [MODEL, sharded()], ids=["whole", "sharded"])
+def test_from_an_empty_cache_a_warm_one_and_with_no_hub(mirror, monkeypatch, files, absent):
+    mirror.files, mirror.absent = files | UNWANTED, absent
+    folder = open_target(REPO).config.source
+    assert open_target(REPO).config.source == folder
+    assert sorted(mirror.sent) == sorted(files)
+    mirror.close()
+    assert open_target(REPO).config.source == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_target(REPO).config.source == hub.locate(REPO, weights=False) == folder
+
+
+@pytest.mark.parametrize("lists", [False, True])
+@pytest.mark.parametrize("files", [MODEL, sharded()], ids=["whole", "sharded"])
+def test_the_weights_can_be_left(mirror, files, lists):
+    mirror.files, mirror.lists = files, lists
+    assert (hub.locate(REPO, weights=False) / "tokenizer.json").exists()
+    assert not [name for name in mirror.sent if name.endswith(".safetensors")]
+
+
+def test_optional_files_and_shards_with_no_index(mirror):
+    optional = ["chat_template.jinja", "mask_embedding.pt", "dflash_aux_heads.pt"]
+    mirror.files, mirror.lists = sharded(index=False) | {n: n.encode() for n in optional}, True
+    assert {path.name for path in open_target(REPO).config.source.iterdir()} == set(mirror.files)
+
+
+def test_a_cache_that_points_at_the_api_s_commit_is_mended(mirror, tmp_path):
+    mirror.files = MODEL
+    folder = hub.locate(REPO)
+    (folder.parents[1] / "refs" / "main").write_text("f" * 40)
+    assert hub.locate(REPO) == folder
+    mirror.close()
+    assert hub.locate(REPO) == folder
+
+
+GATED = 403, {"X-Error-Code": "GatedRepo"}
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({"files": {}}, "did not supply it: .*404"),
+        ({"failures": {"config.json": GATED}}, "did not supply it: .*403"),
+        ({"failures": {"config.json": (503, {})}}, "did not supply it: .*503"),
+        ({"failures": {"chat_template.jinja": (410, {})}}, "410.*chat_template.jinja"),
+        ({"files": sharded(), "failures": {"model-1.safetensors": MARKED}}, "lacks the shard"),
+        ({"failures": {"model.safetensors": MARKED}}, "gave no model.safetensors"),
+        ({"files": {"README.md": b""}, "lists": True}, "no GGUF file, nor safetensors"),
+        ({"commits": {"model.safetensors": "b" * 40}}, "changed while it was being fetched"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_failure_names_its_cause(mirror, state, cause):
+    vars(mirror).update({"files": MODEL} | state)
+    with pytest.raises(PacelineError, match=cause):
+        open_target(REPO)
+
+
+def test_no_hub_and_no_cache(mirror, monkeypatch):
+    mirror.close()
+    with pytest.raises(PacelineError, match=r"did not supply it: .*refused"):
+        hub.locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(PacelineError, match=r"did not supply it: .*offline mode"):
+        hub.locate(f"{REPO}:M.gguf")
+    with pytest.raises(PacelineError, match="nor a hub id"):
+        hub.locate("a/b/c")
+
+
+GGUFS = ["M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M.f16.gguf", "mmproj-F16.gguf"]
+GGUFS += ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("quant", "indices"),
+    [("Q4_K_M", [0]), ("UD-Q4_K_M", [1]), ("q4_k_xl", [2]), ("F16", [3]), ("BF16", [5, 6])],
+)
+def test_repo_and_quant_fetches_only_that_model(mirror, quant, indices):
+    mirror.files, mirror.lists = MODEL | {name: name.encode() for name in GGUFS}, True
+    path = hub.locate(f"{REPO}:{quant}")
+    assert path.read_text() == GGUFS[indices[0]]
+    assert sorted(mirror.sent) == [GGUFS[index] for index in indices]
+    mirror.close()
+    assert hub.locate(f"{REPO}:{quant}") == path
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_repository_of_gguf_files_may_have_a_config_too(mirror, weights):
+    mirror.files, mirror.lists = {"config.json": b"{}"} | dict.fromkeys(GGUFS, b"x"), True
+    for quant in ("", ":Q4_K"):
+        with pytest.raises(PacelineError, match=rf"Write {REPO}:END.*M-UD-Q4_K_XL"):
+            hub.locate(REPO + quant, weights)
+    mirror.files = {"config.json": b"{}", GGUFS[0]: b"x"}
+    assert hub.locate(REPO, weights).name == GGUFS[0]
+
+
+def test_with_no_listing_a_gguf_file_needs_its_whole_name(mirror):
+    mirror.files = {path.name: path.read_bytes() for path in TARGETS.glob("llama/*.gguf")}
+    with pytest.raises(PacelineError, match=r"no listing .*404.*WHOLE_NAME"):
+        hub.locate(f"{REPO}:f32")
+    with pytest.raises(PacelineError, match=r"has no other\.gguf"):
+        hub.locate(f"{REPO}:other.gguf")
+    source = open_target(f"{REPO}:{min(mirror.files)}").config.source
+    assert hub.locate(f"{REPO}:f32") == source
