@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from types import ModuleType
 
 import torch
 
@@ -42,29 +43,48 @@ def gpu_backend(
 ) -> Backend:
     """The best that agrees with the reference on these (heads, kv_heads, head_dim).
 
-    If `attention` names triton or flash and that one does not, raises `Unusable`.
+    Raises `Unusable` if that is not the one that `attention` names, or cannot be `deterministic`.
     """
 
-    def checked(with_flash: bool) -> Backend:
+    def checked(flash: ModuleType | None) -> Backend:
         from paceline_kernels.gpu.backend import TritonBackend
         from paceline_kernels.gpu.check import check_attention
-        from paceline_kernels.gpu.flash import find_flash
 
-        if with_flash and dtype == torch.float32:
-            raise ValueError("it does not run in float32")
-        flash = find_flash() if with_flash else None
         backend = TritonBackend(
             device, dtype, quantized, flash, attention == "flash", deterministic
         )
         check_attention(backend, *heads)
         return backend
 
-    for name in ("flash", "triton") if attention == "auto" else (attention,):
+    # An operator may be missing, fail to compile, or be wrong. The remedy is the same.
+    if attention != "triton":
+        flash = None
         try:
-            return checked(with_flash=name == "flash")
-        except Exception as error:  # Missing, unable to compile, or wrong: the remedy is the same.
-            if attention != "auto":
-                raise Unusable(f"attention_backend {name} is not usable: {error}") from None
-            if name == "triton":
-                logger.warning("Triton is not usable, so the slow torch reference runs: %s", error)
+            flash = _flash_module(dtype, deterministic)
+            return checked(flash)
+        except Exception as error:
+            if attention == "flash":
+                raise Unusable(f"attention_backend flash is not usable: {error}") from None
+            if flash:
+                logger.warning("%s failed its check, so it is not used: %s", flash.__name__, error)
+            else:
+                logger.info("FlashAttention is not used: %s", error)
+    try:
+        return checked(None)
+    except Exception as error:
+        if attention == "triton":
+            raise Unusable(f"attention_backend triton is not usable: {error}") from None
+        if deterministic:
+            raise Unusable(f"deterministic needs Triton, which is not usable: {error}") from None
+        logger.warning("Triton is not usable, so the slow torch reference runs: %s", error)
     return Backend(device, dtype, quantized)
+
+
+def _flash_module(dtype: torch.dtype, deterministic: bool) -> ModuleType:
+    from paceline_kernels.gpu.flash import find_flash
+
+    if dtype == torch.float32:
+        raise ValueError("it does not run in float32")
+    if deterministic:
+        raise ValueError("its sums depend on the batch, and deterministic is set")
+    return find_flash()

@@ -31,15 +31,29 @@ def _ragged(q, k, v, starts, lengths, table, causal, window):
     return out, log_sums
 
 
-def _varlen_in_vllm(
-    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None,
-    causal=False, window_size=None, block_table=None, return_softmax_lse=False,
-):  # fmt: skip
-    assert cu_seqlens_k is None
-    assert cu_seqlens_q.diff().max() <= max_seqlen_q
-    assert seqused_k.max() <= max_seqlen_k
-    both = _ragged(q, k, v, cu_seqlens_q, seqused_k, block_table, causal, window_size or (-1, -1))
-    return both if return_softmax_lse else both[0]
+def in_vllm(supported):
+    """On a card that supports these versions. It notes in `ran` the version of each call."""
+
+    def varlen(
+        q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None,
+        causal=False, window_size=None, block_table=None, return_softmax_lse=False, fa_version=2,
+    ):  # fmt: skip
+        assert fa_version in supported
+        assert cu_seqlens_k is None
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q
+        assert seqused_k.max() <= max_seqlen_k
+        module.ran.append(fa_version)
+        window = window_size or (-1, -1)
+        both = _ragged(q, k, v, cu_seqlens_q, seqused_k, block_table, causal, window)
+        return both if return_softmax_lse else both[0]
+
+    module = SimpleNamespace(
+        __name__="vllm.vllm_flash_attn",
+        flash_attn_varlen_func=varlen,
+        is_fa_version_supported=supported.__contains__,
+        ran=[],
+    )
+    return module
 
 
 def _varlen_alone(
@@ -59,7 +73,7 @@ def _with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal, re
 
 
 STAND_INS = [
-    SimpleNamespace(__name__="vllm.vllm_flash_attn", flash_attn_varlen_func=_varlen_in_vllm),
+    in_vllm({2, 3}),
     SimpleNamespace(
         __name__="vllm_flash_attn",
         flash_attn_varlen_func=_varlen_alone,

@@ -39,10 +39,11 @@ class FlashAttention(TritonAttention):
         super().__init__(spec, cache, layer)
         self._flash, self._trees = flash, trees
         self._paged = self.keys.transpose(1, 2), self.values.transpose(1, 2)
-        # The stand-alone package lacks it, and gives log-sums only from another function.
-        self._takes_lengths = (
-            "seqused_k" in inspect.signature(flash.flash_attn_varlen_func).parameters
-        )
+        # The stand-alone package takes neither, and gives log-sums only from another function.
+        takes = inspect.signature(flash.flash_attn_varlen_func).parameters
+        self._takes_lengths = "seqused_k" in takes
+        on_hopper = "fa_version" in takes and flash.is_fa_version_supported(3)
+        self._version = {"fa_version": 3} if on_hopper else {}
 
     def parts(self, queries: Tensor, layout: Layout, own_rows_only: bool = False) -> Parts:
         spec, windowed = self.spec, self.spec.window != NO_WINDOW
@@ -103,4 +104,5 @@ class FlashAttention(TritonAttention):
             "max_seqlen_q": layout.longest,
             "max_seqlen_k": layout.table_width * PAGE_SIZE,
             "block_table": layout.page_table,
+            **self._version,
         }
