@@ -5,15 +5,16 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.drafter import Drafter
 from paceline.deployments.ingress import Ingress
-from paceline.deployments.placement import gpu_shares
+from paceline.deployments.placement import gpu_shares, placed
 from paceline.deployments.router import Router
 from paceline.deployments.target import Target
 from paceline.models import Models, local_gpus, resolve_models
-from paceline.serve_config import pool_sizes
+from paceline.serve_config import IMPORT_PATH, pool_sizes
 
 # Admission is the target's own, so that a full queue is a quick 429. Serve must never queue first.
 _UNLIMITED = 100_000
@@ -23,12 +24,15 @@ _PREFERRING_ROUTER = "paceline.deployments.preference:PreferringRouter"
 
 
 def build(settings: Settings) -> serve.Application:
+    if settings.may_colocate and _sizes_drafters():
+        settings = settings.model_copy(update={"placement": "split"})
     return bind(settings, resolve_models(settings), os.environ.get(API_KEY_VARIABLE))
 
 
 def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Application:
     # `serve run` builds the application before it starts Ray.
     gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
+    settings = placed(settings, models, int(gpus))
     target_gpus, drafter_gpus = gpu_shares(settings, models, int(gpus))
     sizes = pool_sizes(settings)
     router = _deployment(Router, {}, settings.ingress_nodes).bind()
@@ -44,6 +48,22 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     ingress = _deployment(Ingress, sizes["Ingress"], settings.ingress_nodes, runtime_env=secret)
     application: serve.Application = ingress.bind(settings, models, router, target)
     return application
+
+
+def _sizes_drafters() -> bool:
+    """Whether the config file that is being deployed has an entry for the Drafter deployment.
+
+    A builder is given only the file's `args`, and Serve refuses an entry that matches nothing.
+    """
+    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    applications = client.get_serve_details()["applications"].values() if client else ()
+    configs = (each.get("deployed_app_config") or {} for each in applications)
+    return any(
+        entry["name"] == "Drafter"
+        for config in configs
+        if config.get("import_path") == IMPORT_PATH
+        for entry in config.get("deployments", ())
+    )
 
 
 def _deployment(

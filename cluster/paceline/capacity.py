@@ -37,9 +37,8 @@ _TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full t
 
 
 class NoRoom(PacelineError):
-    def __init__(self, message: str, needs: Mapping[str, int] | None = None) -> None:
-        super().__init__(message)
-        self.needs = needs or {}
+    def __str__(self) -> str:
+        return f"{self.args[0]}. `paceline plan` says what would fit"
 
 
 class Room(NamedTuple):
@@ -57,9 +56,7 @@ class Room(NamedTuple):
         if (total := sum(needs.values())) > self.device:
             listed = ", ".join(f"{gib(size)} for {use}" for use, size in needs.items())
             raise NoRoom(
-                f"{name} needs {listed}, but may use only {gib(self.device)} of {self.reason}. "
-                "Raise those, or ask `paceline plan` what would fit",
-                needs,
+                f"{name} needs {listed}, but may use only {gib(self.device)} of {self.reason}"
             )
         return self.device - total
 
@@ -83,6 +80,8 @@ class Capacity:
     """Further seats, for the prefix cache."""
     uses: Mapping[str, int]
     """The bytes for each purpose."""
+    host_bytes: int
+    """Of the features of a full cache."""
 
 
 def find_room(settings: Settings, backend: Backend, gpu_share: float, card: Card | None) -> Room:
@@ -162,10 +161,10 @@ def target_capacity(
     if (total := cache.bytes(positions, pages, seats + snapshots)) > spare:
         raise NoRoom(
             f"a cache of {total} bytes is more than the {spare} there are: "
-            "lower max_model_len or kv_cache_memory_bytes",
-            fixed | {"the cache": total},
+            "lower max_model_len or kv_cache_memory_bytes"
         )
-    return Capacity(positions, pages, seats, snapshots, fixed | {"the cache": total})
+    uses = fixed | {"the cache": total}
+    return Capacity(positions, pages, seats, snapshots, uses, pages * PAGE_SIZE * features)
 
 
 def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions: int) -> int | None:

@@ -9,6 +9,7 @@ from paceline.commands.chat import chat
 from paceline.commands.convert import convert
 from paceline.commands.generate import generate
 from paceline.commands.inspect import inspect
+from paceline.commands.plan import plan
 from paceline.commands.serve import config, serve
 from paceline.commands.train import train
 from paceline.logs import configure_logging
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, config, chat, generate, bench, train, convert, inspect):
+for command in (serve, config, plan, chat, generate, bench, train, convert, inspect):
     app.command()(command)
 
 

@@ -39,11 +39,12 @@ ENGINE_SETTINGS = (
     "cpu_threads",
     "tensor_parallel_size",
 )
+_DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
 AttentionBackend = Literal["auto", "triton", "flash"]
-Placement = Literal["split", "colocated"]
+Placement = Literal["auto", "split", "colocated"]
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")]
 Label = Annotated[str, Field(pattern=r"^[\w./-]+=[\w.-]+$")]
 
@@ -139,7 +140,9 @@ class Settings(BaseModel):
         description="Processes, each with a GPU if there are any, that share one target.",
     )
     placement: Placement = Field(
-        "split", description="Drafters in replicas of their own, or one inside each target."
+        "auto",
+        description="Drafters in replicas of their own, or one inside each target. auto colocates "
+        "where they would share a card, unless a setting asks for drafter replicas.",
     )
     targets: int = Field(1, ge=1, description="Target replicas.")
     drafters: int | None = Field(
@@ -205,7 +208,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _check_pool(self) -> Self:
-        for name in ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes"):
+        for name in _DRAFTER_POOL:
             if getattr(self, name) is not None and not self.drafter_replicas:
                 cause = "drafter is none" if self.drafter == "none" else "placement is colocated"
                 raise ValueError(f"{name} is set, but there are no drafter replicas when {cause}")
@@ -221,6 +224,12 @@ class Settings(BaseModel):
     @property
     def overrides(self) -> Overrides:
         return Overrides(*(getattr(self, name) for name in DRAFTER_OVERRIDES))
+
+    @property
+    def may_colocate(self) -> bool:
+        """Whether the placement is left open, and no setting is about drafter replicas."""
+        names = (*_DRAFTER_POOL, "drafter_utilization", "placement")
+        return all(getattr(self, name) == Settings.model_fields[name].default for name in names)
 
     @property
     def drafter_replicas(self) -> int:

@@ -28,11 +28,14 @@ def pool_sizes(settings: Settings) -> dict[str, dict[str, Any]]:
 def serve_config(settings: Settings, host: str, port: int) -> dict[str, Any]:
     """Sizes go under `deployments`, where a change restarts nothing. One in `args` restarts all."""
     moved = {*DELAYS, *(name for names in SIZES.values() for name in names if name)}
+    sizes = pool_sizes(settings)
+    if settings.may_colocate:  # An entry would ask for drafter replicas.
+        sizes.pop("Drafter", None)
     application = {
         "name": APPLICATION,
         "import_path": IMPORT_PATH,
         "args": settings.model_dump(mode="json", exclude_defaults=True, exclude=moved),
-        "deployments": [{"name": name} | size for name, size in pool_sizes(settings).items()],
+        "deployments": [{"name": name} | size for name, size in sizes.items()],
     }
     return {"http_options": {"host": host, "port": port}, "applications": [application]}
 

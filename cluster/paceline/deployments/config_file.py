@@ -53,7 +53,10 @@ def parse_config(values: object) -> ConfigFile:
         raise PacelineError(f"there must be one application, with import_path {IMPORT_PATH}")
     (application,) = schema.applications
     settings = read_settings(application.args)
-    return ConfigFile(schema, settings, read_settings(application.args | _sizes(application)))
+    sized = read_settings(application.args | _sizes(application))
+    if any(each.name == "Drafter" for each in application.deployments):
+        sized = sized.model_copy(update={"placement": "split"})
+    return ConfigFile(schema, settings, sized)
 
 
 class _Loader(yaml.SafeLoader):

@@ -180,7 +180,7 @@ def _serve(
         application = serve.status().applications.get(name)
         pools = application.deployments.values() if application else ()
         said = [application.message if application else "", *(each.message for each in pools)]
-        if refusal := re.search(r"PacelineError: (.*)", "\n".join(said)):
+        if refusal := re.search(r"(?:PacelineError|NoRoom): (.*)", "\n".join(said)):
             raise PacelineError(refusal[1]) from None
         raise
     finally:

@@ -10,6 +10,16 @@ from paceline_workers.errors import PacelineError
 _DRAFTER_SHARE = 0.25
 
 
+def placed(settings: Settings, models: Models, gpus: int) -> Settings:
+    """With `auto` decided. Two processes on one card take turns, and copy features between them."""
+    if settings.placement != "auto":
+        return settings
+    ranks = settings.targets * settings.tensor_parallel_size
+    share_a_card = 0 < gpus <= ranks and models.block_drafter and settings.target_gpus != 0
+    placement = "colocated" if share_a_card and settings.may_colocate else "split"
+    return settings.model_copy(update={"placement": placement})
+
+
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
     """The share of one GPU for each rank of a target and each drafter, such that all fit."""
     if settings.drafter_gpus and not models.block_drafter:
@@ -41,8 +51,9 @@ def check_gpus(
     for name in ("target_nodes", "drafter_nodes", "ingress_nodes"):
         if getattr(settings, name):
             raise PacelineError(f"{name} needs a cluster with labelled nodes: give its --address")
+    sized = placed(sized or settings, models, gpus)
+    settings = settings.model_copy(update={"placement": sized.placement})
     target, drafter = gpu_shares(settings, models, gpus)
-    sized = sized or settings
     targets = sized.max_targets or sized.targets
     drafters = sized.max_drafters or sized.drafter_replicas
     if target * targets * settings.tensor_parallel_size + drafter * drafters > gpus + 1e-6:

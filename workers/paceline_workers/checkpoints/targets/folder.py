@@ -9,7 +9,6 @@ from pydantic import PositiveInt
 
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import config_file, read_json
-from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
 from paceline_workers.checkpoints.stack import HEAD, MLP_PARTS, DeltaNet, Experts, Stack
@@ -86,12 +85,10 @@ def read(folder: Path) -> TargetCheckpoint:
     return TargetCheckpoint(config, weights)
 
 
-def describe(folder: Path, form: str | None, make: Maker) -> TargetCheckpoint:
-    """From config.json alone, as if the weights were in this format, or else in their own."""
-    config, source = read_config(folder), config_file(folder)
-    form = form or ("FP8" if read_quantization(read_json(source), source) else "BF16")
-    layers = len(config.stack.layers)
-    return TargetCheckpoint(config, weights_in(form, folder, config.shapes(), layers, make))
+def read_format(folder: Path) -> str:
+    """That of its weights, by config.json alone. Any unquantised one loads as another does."""
+    source = config_file(folder)
+    return "FP8" if read_quantization(read_json(source), source) else "BF16"
 
 
 def _our_name(name: str) -> str | None:

@@ -1,0 +1,86 @@
+"""`paceline plan`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.commands.shared import with_settings
+from paceline.config import ENGINE_SETTINGS, Settings
+from paceline.models import local_gpus
+from paceline_workers.errors import PacelineError
+
+if TYPE_CHECKING:
+    from paceline.planning import Plan
+
+_USUAL_CARD = 24 * 2**30
+_TAKE_NO_MEMORY = ("chat_template", "attention_backend", "deterministic", "cpu_threads")
+_OPTIONS = [name for name in ENGINE_SETTINGS if name not in _TAKE_NO_MEMORY]
+
+
+@with_settings(*_OPTIONS, "placement", "targets", "drafters")
+def plan(
+    settings: Settings,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="Default: this machine's, or one for each rank."),
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(help="GiB on each card. Default: this machine's, or 24.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="The target's format, such as Q4_K_M. Default: its own.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Say whether a model and its drafter fit given cards. Only their config.json is needed."""
+    if gpu_memory is not None and not 0 < gpu_memory < 2**20:
+        raise PacelineError(f"--gpu-memory is in GiB, as in 24, and cannot be {gpu_memory:g}")
+    from paceline.described import describe_models
+    from paceline.planning import Setup
+
+    cards = [int(gpu_memory * 2**30)] if gpu_memory else local_gpus()
+    gpus = gpus or max(len(cards), settings.targets * settings.tensor_parallel_size)
+    memory = min(cards, default=_USUAL_CARD)
+    setup = Setup(settings, describe_models(settings, weights), gpus, memory)
+    made = setup.plan()
+    remedies = {} if made.fits else setup.remedies()
+    where = f"{gpus} GPU{'s' * (gpus > 1)} of {memory / 2**30:.4g} GiB"
+    message = "\n".join(_fitting(made, where) if made.fits else _misfit(made, where, remedies))
+    if as_json:
+        others = {options: each.cache_tokens for options, each in remedies.items()}
+        given = {"gpus": gpus, "gpu_memory_bytes": memory}
+        print(json.dumps(asdict(made) | given | {"would_fit": others, "message": message}))
+    else:
+        print(message)
+
+
+def _fitting(made: "Plan", where: str) -> Iterator[str]:
+    yield f"It fits {where}, with {made.placement} placement."
+    yield f"A target has {_offer(made)}."
+    for title, uses in (
+        ("On its card, or the first of them:", made.card_bytes),
+        ("In a drafter's replica:", made.drafter_card_bytes),
+        ("In the host's memory:", {"features for the drafter": made.host_bytes}),
+    ):
+        if any(uses.values()):
+            yield title
+            yield from (f"{size / 2**30:8.2f} GiB  {use}" for use, size in uses.items())
+
+
+def _misfit(made: "Plan", where: str, remedies: Mapping[str, "Plan"]) -> Iterator[str]:
+    yield f"It does not fit {where}, with {made.placement} placement."
+    yield f"{made.reason}."
+    if not remedies:
+        yield "No one change would do: try smaller --weights together with more or larger cards."
+        return
+    yield "It would fit with any one of these:"
+    width = max(map(len, remedies))
+    yield from (f"  {options:<{width}}  {_offer(each)}" for options, each in remedies.items())
+
+
+def _offer(made: "Plan") -> str:
+    requests = f"{made.max_num_seqs} request{'s' * (made.max_num_seqs > 1)}"
+    return f"{made.cache_tokens} tokens of cache, for {requests} of up to {made.max_model_len}"
