@@ -6,9 +6,11 @@ import json
 import socket
 import threading
 import time
+from functools import partial
 
 import httpx2
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.config import Settings
 from paceline.engines import load_colocated
@@ -30,7 +32,63 @@ def eventually(condition, seconds=60):
     return result
 
 
-class Server:
+class Api:
+    """What tests do with a server, wherever it runs.
+
+    Its `rigged` takes a rig: a function that can be pickled, and makes a context in which the
+    target's service is altered.
+    """
+
+    def drafting_with(self, link):
+        return self.rigged(partial(_drafting_with, link))
+
+    def samples(self):
+        key = {"x-api-key": self.api_key} if self.api_key else {}
+        families = text_string_to_metric_families(self.http.get("/metrics", headers=key).text)
+        return [sample for family in families for sample in family.samples]
+
+    def total(self, metric, **labels):
+        named = [each for each in self.samples() if each.name == f"paceline_{metric}"]
+        assert named, metric
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
+
+    def chat_prompt(self, messages, **fields):
+        return self.frontend.prompter.chat(Chat.read({"messages": messages} | fields)).tokens
+
+    def complete(self, prompt, mode="auto", budget=None, **fields):
+        """One greedy completion, checked to be the same streamed and not."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
+        body["speculation"] = {"mode": mode, "budget": budget, "trace": True}
+        response = self.http.post("/v1/completions", json=body)
+        assert response.status_code == 200, response.text
+        whole = response.json()
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = events(self.http.post("/v1/completions", json=body | streaming))
+        (choice,), pieces = whole["choices"], [chunk["choices"][0] for chunk in chunks]
+        assert "".join(piece["text"] for piece in pieces) == choice["text"]
+        assert [token for piece in pieces for token in piece["token_ids"]] == choice["token_ids"]
+        assert [piece["finish_reason"] for piece in pieces][::-1] == [choice["finish_reason"]] + [
+            None
+        ] * (len(pieces) - 1)
+        for usage in (last["usage"], whole["usage"]):
+            del usage["prompt_tokens_details"]  # The second finds the first one's prefix.
+        assert last["usage"] == whole["usage"]
+        assert mode == "auto" or last["speculation"] == whole["speculation"]
+        summary = whole["speculation"]
+        assert whole["usage"]["completion_tokens"] == 1 + summary["rounds"] + summary["accepted"]
+        return choice | {"usage": whole["usage"]}, summary
+
+
+@contextlib.contextmanager
+def _drafting_with(link, service):
+    usual, service.link = service.link, link
+    try:
+        yield
+    finally:
+        service.link = usual
+
+
+class Server(Api):
     def __init__(self, api_key=None, **settings):
         self.settings, self.api_key = Settings(**settings), api_key
         self.models = resolve_models(self.settings)
@@ -86,39 +144,8 @@ class Server:
     def healthy(self):
         return self.service.failure is None
 
-    @contextlib.contextmanager
-    def drafting_with(self, link):
-        usual, self.service.link = self.service.link, link
-        try:
-            yield
-        finally:
-            self.service.link = usual
-
-    def chat_prompt(self, messages, **fields):
-        return self.frontend.prompter.chat(Chat.read({"messages": messages} | fields)).tokens
-
-    def complete(self, prompt, mode="auto", budget=None, **fields):
-        """One greedy completion, checked to be the same streamed and not."""
-        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
-        body["speculation"] = {"mode": mode, "budget": budget, "trace": True}
-        response = self.http.post("/v1/completions", json=body)
-        assert response.status_code == 200, response.text
-        whole = response.json()
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        *chunks, last = events(self.http.post("/v1/completions", json=body | streaming))
-        (choice,), pieces = whole["choices"], [chunk["choices"][0] for chunk in chunks]
-        assert "".join(piece["text"] for piece in pieces) == choice["text"]
-        assert [token for piece in pieces for token in piece["token_ids"]] == choice["token_ids"]
-        assert [piece["finish_reason"] for piece in pieces][::-1] == [choice["finish_reason"]] + [
-            None
-        ] * (len(pieces) - 1)
-        for usage in (last["usage"], whole["usage"]):
-            del usage["prompt_tokens_details"]  # The second finds the first one's prefix.
-        assert last["usage"] == whole["usage"]
-        assert mode == "auto" or last["speculation"] == whole["speculation"]
-        summary = whole["speculation"]
-        assert whole["usage"]["completion_tokens"] == 1 + summary["rounds"] + summary["accepted"]
-        return choice | {"usage": whole["usage"]}, summary
+    def rigged(self, rig):
+        return rig(self.service)
 
 
 def events(response):

@@ -1,12 +1,12 @@
 """A real engine whose target wants to write a given text, and whose drafter knows it."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.cluster.harness import Server
 from tests.support import TARGETS, TINY, ReplayLink
 
 _TURNS = """{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}
@@ -51,28 +51,54 @@ class _ScriptLink(ReplayLink):
         super().send(request)
 
 
-class Scripted(Server):
-    def __init__(self, template, model="tokens", **settings):
+@contextlib.contextmanager
+def _wanting(script, service):
+    engine = service._engine
+    choose = engine.verifier._choose
+
+    def scripted(job, logits, row):
+        (own,) = (s for s in engine.sequences.values() if s.pages is job.segment.pages)
+        place = job.segment.cached + job.segment.depth(row) + 1 - len(own.request.prompt)
+        logits[row - job.scored.start, script[place]] += 1000
+        return choose(job, logits, row)
+
+    with mock.patch.object(engine.verifier, "_choose", scripted):
+        yield
+
+
+def noting_prompts(path, service):
+    """A rig that writes down the tokens of each prompt that reaches the engine."""
+    add = service._engine.add
+
+    def noting(request, *rest):
+        with path.open("a") as file:
+            print(list(request.prompt), file=file)
+        add(request, *rest)
+
+    return mock.patch.object(service._engine, "add", noting)
+
+
+class Scripted:
+    def __init__(self, serve, template, model="tokens", **settings):
         options = {"model": MODELS[model], "drafter": "lookup", "served_model_name": "m"}
-        super().__init__(chat_template=TEMPLATES[template], **options | settings)
+        self._server = serve(chat_template=TEMPLATES[template], **options | settings)
+
+    def __enter__(self):
+        self._server.__enter__()
+        return self
+
+    def __exit__(self, *failure):
+        self._server.__exit__(*failure)
+
+    def __getattr__(self, name):
+        return getattr(self._server, name)
 
     @contextlib.contextmanager
     def saying(self, text):
         """And then its end token. Masks and penalties still apply."""
-        tokenizer, verifier = self.frontend.tokenizer, self.engine.verifier
+        tokenizer = self.frontend.tokenizer
         script = tokenizer.encode(text, False) + [max(tokenizer.end_token_ids)] * 300
-        choose = verifier._choose
-
-        def scripted(job, logits, row):
-            (own,) = (s for s in self.engine.sequences.values() if s.pages is job.segment.pages)
-            place = job.segment.cached + job.segment.depth(row) + 1 - len(own.request.prompt)
-            logits[row - job.scored.start, script[place]] += 1000
-            return choose(job, logits, row)
-
-        with (
-            mock.patch.object(verifier, "_choose", scripted),
-            self.drafting_with(_ScriptLink(script)),
-        ):
+        with self.rigged(partial(_wanting, script)), self.drafting_with(_ScriptLink(script)):
             yield
 
     def chat(self, mode="off", budget=None, **fields):

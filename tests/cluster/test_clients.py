@@ -1,5 +1,7 @@
 """The real OpenAI and Anthropic clients, with their helpers, each through a two-step tool loop."""
 
+import json
+from functools import partial
 from typing import Literal
 
 import anthropic
@@ -7,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.cluster.scripted import HELLO, WEATHER, Scripted, tagged
+from tests.cluster.scripted import HELLO, WEATHER, Scripted, noting_prompts, tagged
 
 DRAFTS = {"speculation": {"mode": "tree", "budget": 7}}
 FIRST = "<think>Look.</think>On it." + tagged('{"city": "Oslo"}')
@@ -18,8 +20,8 @@ class Weather(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Scripted("qwen3") as server:
+def server(serve):
+    with Scripted(serve, "qwen3") as server:
         yield server
 
 
@@ -40,16 +42,11 @@ def claude(server):
 
 
 @pytest.fixture
-def prompts(server, monkeypatch):
-    """The text of each prompt that reaches the engine."""
-    seen, add = [], server.engine.add
-
-    def noting(request, *rest):
-        seen.append(server.frontend.tokenizer.decode(request.prompt))
-        add(request, *rest)
-
-    monkeypatch.setattr(server.engine, "add", noting)
-    return seen
+def prompts(server, tmp_path):
+    """Gives the text of each prompt that has reached the engine."""
+    path, decode = tmp_path / "prompts", server.frontend.tokenizer.decode
+    with server.rigged(partial(noting_prompts, path)):
+        yield lambda: [decode(json.loads(line)) for line in path.read_text().splitlines()]
 
 
 LOOPED = '[weather]|user:Hi|assistant:Look.On it.(weather {"city": "Oslo"})|tool:Cold|assistant:'
@@ -74,7 +71,7 @@ def test_chat_completions(server, client, prompts):
             extra_body=DRAFTS,
         )
     assert reply.choices[0].message.parsed == Weather(city="Rome")
-    assert prompts[-1] == LOOPED
+    assert prompts()[-1] == LOOPED
 
 
 def test_responses(server, client, prompts):
@@ -100,7 +97,7 @@ def test_responses(server, client, prompts):
         reply = client.responses.parse(
             input=[*HELLO, *streamed.output, result], text_format=Weather, **options
         )
-        assert (reply.output_parsed, prompts[-1]) == (Weather(city="Rome"), LOOPED)
+        assert (reply.output_parsed, prompts()[-1]) == (Weather(city="Rome"), LOOPED)
         cut = client.responses.create(input="Hi", instructions="Be", max_output_tokens=2, **options)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
@@ -137,7 +134,7 @@ def test_messages(server, claude, prompts):
     ]
     with server.saying('{"city": "Rome"}'):
         reply = claude.messages.parse(messages=turns, output_format=Weather, **options)
-    assert (reply.parsed_output, reply.stop_reason, prompts[-1]) == (
+    assert (reply.parsed_output, reply.stop_reason, prompts()[-1]) == (
         Weather(city="Rome"),
         "end_turn",
         LOOPED,
@@ -155,7 +152,7 @@ def test_messages_with_a_begun_reply_a_stop_and_an_image(server, claude, prompts
         "stop_sequence",
         "!",
     )
-    assert prompts == ["|system:Be|user:Hi|assistant:Hel"]
+    assert prompts() == ["|system:Be|user:Hi|assistant:Hel"]
     with pytest.raises(anthropic.BadRequestError, match="only text") as refusal:
         claude.messages.create(
             messages=[{"role": "user", "content": [{"type": "image"}]}], **options

@@ -8,15 +8,18 @@ import openai
 import pytest
 
 from paceline.http.reading import MAX_BODY_BYTES
+from tests.cluster.fan_out import FAN_OUTS, check_fan_outs
 from tests.cluster.harness import Server, events, eventually
+from tests.cluster.on_ray import RayServer
 from tests.support import DSPARK, GREEDY, PROMPT, TINY, ReplayLink
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Server(model=TINY, drafter=DSPARK, dtype="float32", max_model_len=64) as server:
+@pytest.fixture(scope="module", params=[Server, RayServer], ids=["in-process", "ray"])
+def server(request):
+    """This one cluster is in the default run."""
+    with request.param(model=TINY, drafter=DSPARK, dtype="float32", max_model_len=64) as server:
         yield server
 
 
@@ -63,6 +66,33 @@ def test_each_request_has_its_own_mode(server):
         "parents": [-1, 0, 1, 2, 3, 4, 5, 6],
         "accepted": 2,
     }
+
+
+@pytest.mark.parametrize("name", FAN_OUTS)
+@pytest.mark.parametrize("repeats", [6, pytest.param(100, marks=pytest.mark.long)])
+def test_every_completion_of_a_request_is_answered_as_if_alone(server, name, repeats):
+    check_fan_outs(server, FAN_OUTS[name], repeats)
+    assert server.total("failovers_total") == 0
+
+
+def test_the_most_completions_that_a_request_may_have(server):
+    body = {"prompt": ["a", "b"], "n": 128, "max_tokens": 2}
+    choices = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert [choice["index"] for choice in choices] == list(range(256))
+
+
+def test_hanging_up_frees_every_completion(server):
+    def held():
+        pools = server.http.get("/v1/cluster").json()
+        return sum(each["requests"] for replicas in pools.values() for each in replicas)
+
+    body = {"prompt": list("abcd"), "n": 8, "max_tokens": 60, "ignore_eos": True, "stream": True}
+    for _ in range(6):
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            assert response.status_code == 200
+    eventually(lambda: held() == 0)
+    assert server.total("request_success_total", finished_reason="abort") > 0
+    assert server.total("failovers_total") == 0
 
 
 def test_a_budget_of_zero_or_none(server):
@@ -207,8 +237,8 @@ def test_unknown_routes_have_the_error_shape(server):
     assert server.http.get("/v1/completions").status_code == 405
 
 
-def test_a_named_mode_needs_a_drafter_and_a_key_is_required():
-    with Server(api_key="sesame", model=TINY, drafter="none") as server:
+def test_a_named_mode_needs_a_drafter_and_a_key_is_required(serve):
+    with serve(api_key="sesame", model=TINY, drafter="none") as server:
         assert server.http.get("/health").status_code == 200
         for header in ("Bearer open", "sesame"):
             assert (

@@ -13,8 +13,8 @@ CHECKS = [not_a_server_error, status_code_conformance, response_schema_conforman
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Scripted("qwen3", max_model_len=256) as server:
+def server(serve):
+    with Scripted(serve, "qwen3", max_model_len=256) as server:
         yield server
 
 

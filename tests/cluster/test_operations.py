@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.config import Settings
 from paceline.http.access import warn_if_open
@@ -20,14 +19,9 @@ KEY = {"Authorization": "Bearer sesame"}
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("sesame", model=TINY, drafter=DSPARK, allowed_origins=["http://ours"]) as server:
+def server(serve):
+    with serve("sesame", model=TINY, drafter=DSPARK, allowed_origins=["http://ours"]) as server:
         yield server
-
-
-def scrape(server):
-    families = text_string_to_metric_families(server.http.get("/metrics", headers=KEY).text)
-    return [sample for family in families for sample in family.samples]
 
 
 def test_metrics_agree_with_the_replies(server):
@@ -36,14 +30,8 @@ def test_metrics_agree_with_the_replies(server):
         server.http.post("/v1/completions", json=body | {"speculation": asked}, headers=KEY).json()
         for asked in ({"mode": "tree", "budget": 7, "trace": True}, {"mode": "off"})
     ]
-    eventually(lambda: not server.engine.sequences)
-    samples, tree = scrape(server), replies[0]["speculation"]
-
-    def total(name, **labels):
-        named = [each for each in samples if each.name == f"paceline_{name}"]
-        return sum(each.value for each in named if labels.items() <= each.labels.items())
-
-    assert total("generation_tokens_total") == 80
+    total, tree = server.total, replies[0]["speculation"]
+    eventually(lambda: total("generation_tokens_total") == 80)
     assert total("prefix_cache_queries_total") == 4 * len(PROMPT)
     cached = replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert total("prefix_cache_hits_total") == cached > 0
@@ -63,7 +51,7 @@ def test_metrics_agree_with_the_replies(server):
 def test_every_metric_that_is_named_exists(server, name):
     named = set(re.findall(r"paceline_\w+", (MONITORING / name).read_text()))
     assert len(named) > 5
-    assert named <= {sample.name for sample in scrape(server)}
+    assert named <= {sample.name for sample in server.samples()}
 
 
 def test_promtool_accepts_the_metrics_the_rules_and_the_dashboard_s_queries(server, tmp_path):

@@ -8,15 +8,15 @@ import torch
 
 from paceline.frontend.defaults import read_defaults
 from paceline_workers.errors import PacelineError
-from tests.cluster.harness import Server, events
+from tests.cluster.harness import events
 from tests.support import DSPARK, GREEDY, PROMPT, TARGETS, TINY, ReplayLink, edited
 
 THREE = '{"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}'
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server(model=TINY, drafter=DSPARK, dtype="float32", max_num_batched_tokens=5) as server:
+def server(serve):
+    with serve(model=TINY, drafter=DSPARK, dtype="float32", max_num_batched_tokens=5) as server:
         yield server
 
 
@@ -212,12 +212,12 @@ def test_a_prediction_is_drafted_and_counted(server):
         assert mode == "off" or reply["speculation"]["rounds"] < 40
 
 
-def test_defaults_come_from_the_model(tmp_path):
+def test_defaults_come_from_the_model(serve, tmp_path):
     folder = edited(TINY, tmp_path)
     (config := tmp_path / "a model" / "generation_config.json").write_text(
         '{"top_k": 1, "temperature": 2}'
     )
-    with Server(model=folder, dtype="float32") as server:
+    with serve(model=folder, dtype="float32") as server:
         body = {"prompt": PROMPT, "return_token_ids": True, "seed": 1}
         for own, greedy in (({}, True), ({"top_k": None}, True), ({"top_k": 0}, False)):
             (choice,) = server.http.post("/v1/completions", json=body | own).json()["choices"]

@@ -20,8 +20,8 @@ FORMAT = {
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def server(request):
-    with Scripted("qwen3", request.param) as server:
+def server(serve, request):
+    with Scripted(serve, "qwen3", request.param) as server:
         yield server
 
 
@@ -51,9 +51,9 @@ def test_a_grammar_starts_just_after_the_reasoning(server):
 
 
 @pytest.mark.parametrize("template", ["qwen3", "llama", "plain"])
-def test_a_model_that_would_rather_talk_can_be_made_to_call(template):
+def test_a_model_that_would_rather_talk_can_be_made_to_call(serve, template):
     named = {"type": "function", "function": {"name": "weather"}}
-    with Scripted(template) as server, server.saying("No."):
+    with Scripted(serve, template) as server, server.saying("No."):
         for fields in (
             {"tool_choice": named},
             {"tool_choice": "required", "parallel_tool_calls": False},
@@ -83,8 +83,8 @@ def test_a_strict_tool_gets_only_what_its_schema_allows(server):
     jsonschema.validate(json.loads(calls[0][1]), WEATHER["parameters"])
 
 
-def test_reasoning_that_the_prompt_opens_and_its_budget():
-    with Scripted("qwen3.5") as server, server.saying("a b c d e f</think>Hi"):
+def test_reasoning_that_the_prompt_opens_and_its_budget(serve):
+    with Scripted(serve, "qwen3.5") as server, server.saying("a b c d e f</think>Hi"):
         assert in_every_mode(server) == ("a b c d e f", "Hi", [], "stop")
         for off in (
             {"chat_template_kwargs": {"enable_thinking": False}},
@@ -102,7 +102,7 @@ def test_reasoning_that_the_prompt_opens_and_its_budget():
         ("plain", f"|assistant:R{tagged(OSLO)}|user:<tool_response>\nCold\n</tool_response>|"),
     ],
 )
-def test_a_past_call_reaches_the_template(template, expected):
+def test_a_past_call_reaches_the_template(serve, template, expected):
     call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": OSLO}}
     messages = [
         {"role": "system", "content": "A"},
@@ -110,7 +110,7 @@ def test_a_past_call_reaches_the_template(template, expected):
         {"role": "assistant", "content": None, "reasoning": "R", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c", "content": "Cold"},
     ]
-    with Scripted(template) as server:
+    with Scripted(serve, template) as server:
         body = {"messages": messages, "tools": TOOLS}
         tokens = server.http.post("/tokenize", json=body).json()["tokens"]
         prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]

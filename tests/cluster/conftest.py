@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture(scope="module", params=["in-process", pytest.param("ray", marks=pytest.mark.long)])
+def serve(request):
+    """The kind of server to start. Whatever uses it is tested without Ray, and on a cluster."""
+    from tests.cluster.harness import Server
+    from tests.cluster.on_ray import RayServer
+
+    return RayServer if request.param == "ray" else Server
