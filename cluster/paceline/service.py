@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prometheus_client.metrics_core import Metric
 
@@ -17,6 +17,7 @@ from paceline.metrics import TargetMetrics
 from paceline.router.acceptance import Acceptance
 from paceline.router.policy import Costs, Demand, Wish
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
+from paceline_workers.errors import PacelineError
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Plan, Request, Round
@@ -132,6 +133,7 @@ class TargetService:
 
     async def generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
         """The request's commits as they are made. Closing the stream frees all its state."""
+        request = self._within_context(request)
         steering = await self.grammars.steering(request) if request.grammar else None
         if self.failure:
             raise Unavailable(f"the target has failed: {self.failure}")
@@ -156,6 +158,13 @@ class TargetService:
             del self._streams[request.id]
             self._thread.call(lambda engine: engine.remove(request.id))
             self.report_soon()
+
+    def _within_context(self, request: Request) -> Request:
+        """The front end may have gone by another target, whose card had room for a longer one."""
+        limit, given = self._engine.model.positions, len(request.prompt) + len(request.output)
+        if given >= limit:
+            raise PacelineError(f"{given} tokens leave no room in this target's context of {limit}")
+        return replace(request, max_tokens=min(request.max_tokens, limit - len(request.prompt)))
 
     def attach(self, request_id: str, link: Link) -> None:
         self._thread.call(lambda engine: engine.attach(request_id, link))

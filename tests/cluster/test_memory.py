@@ -13,6 +13,7 @@ from paceline.models import resolve_models
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED
 from paceline_workers.models.memory import MemoryPlan
+from tests.cluster.harness import Server
 from tests.support import DSPARK, TINY
 
 GIB = 2**30
@@ -80,3 +81,15 @@ def test_the_size_of_the_target_s_cache_also_bounds_the_drafter_s_prefixes():
     blocks = engines.load_drafter(settings, resolve_models(settings), gpu_share=0).blocks
     page_bytes = MemoryPlan(blocks.model.config.stack, positions=0).page_bytes(2)
     assert 0 < blocks.pool.max_cached * page_bytes <= 2**22 / 8
+
+
+def test_a_target_keeps_to_its_own_context_whatever_the_front_end_allows():
+    with Server(model=TINY, drafter="none", dtype="float32", max_model_len=32) as server:
+        server.frontend.set_length(64)
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        cut, refused = (
+            server.http.post("/v1/completions", json={"prompt": [1] * count, "max_tokens": 20})
+            for count in (30, 32)
+        )
+    assert cut.json()["usage"]["total_tokens"] == 32
+    assert (refused.status_code, "context of 32" in refused.text) == (400, True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import cast
 
 from paceline.config import Settings
 from paceline.deployments.calls import Handle, call
@@ -17,7 +18,15 @@ _ROUTE_SECONDS = 1.0
 class ClusterView:
     """What the router last knew. Health is answered from memory, and so outlives the router."""
 
-    def __init__(self, settings: Settings, router: Handle, own: Callable[[], Replica]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        router: Handle,
+        own: Callable[[], Replica],
+        on_length: Callable[[int], None],
+    ) -> None:
+        """`on_length` hears of the longest context that every target holds."""
+        self._on_length = on_length
         self._wanted = Counter(target=settings.targets, drafter=settings.drafter_replicas)
         self._router, self._own = router, own
         self._replicas: list[Replica] = []
@@ -30,6 +39,9 @@ class ClusterView:
             self._replicas, self._answering = self._replicas if known is None else known, True
         except Exception:
             self._answering = False
+        targets = (replica for replica in self._replicas if replica.role == "target")
+        if lengths := [cast(int, target.details["max_model_len"]) for target in targets]:
+            self._on_length(min(lengths))
         ready = Counter[str](replica.role for replica in self._replicas if replica.ready)
         self._started |= ready >= self._wanted
         return self._replicas

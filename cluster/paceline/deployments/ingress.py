@@ -51,7 +51,7 @@ class Ingress:
         self._frontend = Frontend(models, self._generate, self._ended)
         with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
             _ = self._frontend.tokenizer.for_grammars
-        self._cluster = ClusterView(settings, router, self._describe)
+        self._cluster = ClusterView(settings, router, self._describe, self._frontend.set_length)
         client = await asyncio.to_thread(_get_global_client)
         warn_if_open(client.http_config.host if client else None, self._api_key)
 

@@ -48,6 +48,7 @@ class Target:
         self._place = {
             "rank_pids": [os.getpid(), *engine.verifier.follower_pids],
             "gpus": gpu_ids(),
+            "max_model_len": engine.model.positions,
         }
         self._collected_at = 0.0
         self._service = TargetService(engine, settings, self._ask_router)

@@ -41,6 +41,11 @@ class Frontend:
         self._target, self._on_end = target, on_end
         self._defaults = read_defaults(config.source)
 
+    def set_length(self, max_model_len: int) -> None:
+        """Targets may hold a shorter context than the model allows."""
+        self.models = replace(self.models, max_model_len=max_model_len)
+        self.prompter.limit = max_model_len
+
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.models.name):
             raise UnknownModel(f"this server has the model {self.models.name!r}, not {name!r}")

@@ -26,7 +26,7 @@ class Prompter:
     def __init__(self, config: TargetConfig, models: Models) -> None:
         self.tokenizer = Tokenizer(config, models.template_options, models.chat_template)
         self._syntax = Syntax.of(self.tokenizer.template or "")
-        self._limit, self._vocab_size = models.max_model_len, config.vocab_size
+        self.limit, self._vocab_size = models.max_model_len, config.vocab_size
         self._needs_marks = any(
             not isinstance(each.mixer, Attention) or each.mixer.sliding_window
             for each in config.stack.layers
@@ -53,10 +53,10 @@ class Prompter:
         return Prompt(tokens, self._marks(messages, variables, tokens), reading)
 
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:
-        if len(text) > self._limit * self.tokenizer.longest_token:  # Not worth the time.
+        if len(text) > self.limit * self.tokenizer.longest_token:  # Not worth the time.
             raise PacelineError(
                 f"the {name} has {len(text)} characters, "
-                f"too many for a context of {self._limit} tokens"
+                f"too many for a context of {self.limit} tokens"
             )
         return self.tokenizer.encode(text, add_special_tokens)
 

@@ -42,13 +42,16 @@ def create_app(
     frontend: Frontend, cluster: Cluster, api_key: str | None = None, origins: Sequence[str] = ()
 ) -> FastAPI:
     app = FastAPI(title="Paceline", version=version("paceline"), openapi_url=None)
-    card = {
-        "id": frontend.models.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "paceline",
-        "max_model_len": frontend.models.max_model_len,
-    }
+    created = int(time.time())
+
+    def card() -> Json:
+        return {
+            "id": frontend.models.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "paceline",
+            "max_model_len": frontend.models.max_model_len,
+        }
 
     def add_dialect(path: str, kind: type[Body], shape: type[BaseModel]) -> None:
         @app.post(f"/v1/{path}", name=path, **described(shape, kind, streams=True))
@@ -66,12 +69,12 @@ def create_app(
 
     @app.get("/v1/models", **described(schemas.ModelList))
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card()]}
 
     @app.get("/v1/models/{name:path}", **described(schemas.ModelCard))
     async def one_model(name: str) -> Json:
         frontend.check_model(name)
-        return card
+        return card()
 
     @app.get("/openapi.json", include_in_schema=False)
     @cache
