@@ -24,7 +24,9 @@ from paceline_workers.models.memory import MemoryPlan
 from paceline_workers.requests import MAX_BUDGET
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_GPU_UTILIZATION = 0.9
+# By default this much stays unplanned, for CUDA's context, the graphs themselves and fragmentation.
+_UNPLANNED_BYTES, _UTILIZATIONS = 1536 * 2**20, (0.9, 0.95)
+_FREE_FILL = 0.97  # Where others have filled the card, the context has already been paid for.
 # A CPU cache is only committed as it is used. This is the most of the machine that it may become.
 _CPU_FILL = 0.125
 # Of that, what cached prefixes may keep committed, unless the size of the cache is given.
@@ -93,12 +95,15 @@ def find_room(settings: Settings, backend: Backend, gpu_share: float, card: Card
         torch.cuda.empty_cache()
         (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
         host = host_bytes()
-    utilization = settings.gpu_memory_utilization or _GPU_UTILIZATION
+    low, high = _UTILIZATIONS
+    usual = min(max(low, 1 - _UNPLANNED_BYTES / max(total * gpu_share, 1)), high)
+    utilization = settings.gpu_memory_utilization or usual
     reason = (
-        f"a GPU with {gib(total)} ({gib(free)} free, gpu_memory_utilization {utilization}, "
+        f"a GPU with {gib(total)} ({gib(free)} free, gpu_memory_utilization {utilization:.3g}, "
         f"a share of {gpu_share})"
     )
-    return Room(min(free, int(total * utilization * gpu_share) - held), host, reason)
+    allowed = min(free * max(_FREE_FILL, utilization), total * utilization * gpu_share - held)
+    return Room(int(allowed), host, reason)
 
 
 def chunk_rows(settings: Settings, backend: Backend) -> int:
@@ -114,11 +119,12 @@ def drafter_footprint(
 ) -> Footprint:
     stack, weights = checkpoint.config.stack, checkpoint.weights
     drafted = weights.size("d2t", 0) if "d2t" in weights else target.config.vocab_size
-    page_bytes = MemoryPlan(stack, positions=0).page_bytes(backend.dtype.itemsize)
+    size = backend.dtype.itemsize
+    page_bytes = MemoryPlan(stack, positions=0).page_bytes(size)
     blocks = min(settings.max_num_seqs, ROW_BUCKETS[-1]) * pages_for(checkpoint.config.block_size)
     needs = {
         "the drafter's weights": sizing.drafter_bytes(checkpoint, target, backend, lent),
-        "the drafter's step": sizing.step_bytes(stack, drafted, rows=512) + blocks * page_bytes,
+        "the drafter's step": sizing.step_bytes(stack, drafted, size, 512) + blocks * page_bytes,
     }
     return Footprint(needs, page_bytes, sizing.position_bytes(stack), blocks)
 
@@ -194,7 +200,8 @@ def _fixed_needs(
     stack, vocab_size = checkpoint.config.stack, checkpoint.config.vocab_size
 
     def step(rows: int, held_rows: int) -> int:
-        return sizing.step_bytes(stack, vocab_size, rows, held_rows) + 2 * rows * feature_bytes
+        own = sizing.step_bytes(stack, vocab_size, backend.dtype.itemsize, rows, held_rows)
+        return own + 2 * rows * feature_bytes
 
     tree_rows = MemoryPlan(stack, positions=0).max_drafts + settings.max_num_seqs
     needs = {

@@ -119,7 +119,8 @@ class Settings(BaseModel):
         None,
         gt=0,
         le=1,
-        description="How much of its share of a GPU an engine fills. Default: 0.9.",
+        description="How much of its share of a GPU an engine fills. "
+        "Default: all but 1.5 GiB, within 0.9 to 0.95.",
     )
     enforce_eager: bool = Field(
         False, description="Launch kernels one by one, without CUDA graphs."

@@ -34,6 +34,12 @@ def test_a_printed_file_reads_back(tmp_path):
     assert (config.schema.http_options.host, config.schema.http_options.port) == ("127.0.0.1", 81)
 
 
+@pytest.mark.parametrize(("options", "expected"), [("m", "auto"), ("m --drafters 1", "split")])
+def test_an_entry_for_drafters_asks_for_split_placement(tmp_path, options, expected):
+    config = read(tmp_path, CliRunner().invoke(app, ["config", *options.split()]).stdout)
+    assert config.sized.placement == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     assert read(tmp_path, CPU.replace("\n", "\r\n") + "\r\n", encoding) == read(tmp_path, CPU)

@@ -48,9 +48,9 @@ def test_what_others_hold_on_a_card_counts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 4 * GIB)
     settings = Settings(gpu_memory_utilization=0.5)
     backend = Backend(torch.device("cuda"), torch.bfloat16)
-    for free, allowed in ((70, 36), (30, 30)):
+    for free, allowed in ((70, 36), (30, 29.1)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda free=free: (free * GIB, 80 * GIB))
-        assert capacity.find_room(settings, backend, 1, None).device == allowed * GIB
+        assert capacity.find_room(settings, backend, 1, None).device == int(allowed * GIB)
 
 
 def test_the_context_is_the_longest_that_fits_unless_it_is_given(published):

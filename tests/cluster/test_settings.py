@@ -7,13 +7,26 @@ import torch
 
 from paceline import PacelineError, Settings, backends, engines
 from paceline.config import read_settings
-from paceline.deployments.placement import check_gpus, gpu_shares
+from paceline.deployments.placement import check_gpus, gpu_shares, placed
 from paceline.models import Models, resolve_models
 from paceline_kernels import select
 from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Request
 from paceline_workers.target.device_verifier import DeviceVerifier
-from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, ROOT, TINY, run, tokens_of
+from tests.support import (
+    DSPARK,
+    GOLDEN,
+    GREEDY,
+    PROMPT,
+    ROOT,
+    TINY,
+    rounds_of,
+    run,
+    tiny_target,
+    tokens_of,
+    tree,
+)
 from tools import settings_page
 
 PAIR = Models("name", "target", "drafter", False, (1,), 64, {})
@@ -114,11 +127,60 @@ def test_each_rank_has_a_card_of_its_own():
         gpu_shares(Settings(tensor_parallel_size=2), PAIR, gpus=1)
 
 
+@pytest.mark.parametrize(
+    ("values", "gpus", "expected"),
+    [
+        ({}, 0, "split"),
+        ({}, 1, "colocated"),
+        ({}, 2, "split"),
+        ({"targets": 2}, 2, "colocated"),
+        ({"tensor_parallel_size": 2}, 2, "colocated"),
+        ({"drafters": 1}, 1, "split"),
+        ({"max_drafters": 2}, 1, "split"),
+        ({"drafter_gpus": 0}, 1, "split"),
+        ({"target_gpus": 0}, 1, "split"),
+        ({"placement": "split"}, 1, "split"),
+        ({"placement": "colocated"}, 0, "colocated"),
+    ],
+)
+def test_auto_colocates_on_a_shared_card(values, gpus, expected):
+    assert placed(Settings(**values), PAIR, gpus).placement == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, (False, True)),
+        ({"dtype": "float16"}, (False, True)),
+        ({"dtype": "float32"}, (False, False)),
+        ({"quantization": "none"}, (False, False)),
+        ({"quantization": "none", "drafter_quantization": "q8_0"}, (False, True)),
+        ({"quantization": "q8_0", "drafter_quantization": "none"}, (True, False)),
+    ],
+)
+def test_what_a_gpu_quantises(values, expected):
+    stack, card = tiny_target().config.stack, backends.Card(2**30, runs=False)
+    kinds = backends.target_backend, backends.drafter_backend
+    assert tuple(kind(Settings(**values), stack, 1, card).quantized for kind in kinds) == expected
+
+
+@pytest.mark.parametrize("name", ["zlab_dflash", "domino", "deepspec_dspark", "speculators_dflash"])
+def test_a_drafter_that_shares_the_target_s_tables_drafts_the_same(name):
+    settings = Settings(model=TINY, drafter=str(GOLDEN / "drafters" / name), dtype="float32")
+    models = resolve_models(settings)
+    target, beside = engines.load_colocated(settings, models, gpu_share=0)
+    shared, alone = (
+        rounds_of(run(target, Request("a", PROMPT, 16), tree(7), LocalLink(drafter)))
+        for drafter in (beside, engines.load_drafter(settings, models, gpu_share=0))
+    )
+    assert shared == alone
+
+
 def test_shares_that_cannot_fit_are_refused():
     check_gpus(Settings(target_gpus=1, drafter_gpus=0), PAIR, gpus=1)
     for share, gpus in ((0.9, 1), (0.5, 0)):
         with pytest.raises(PacelineError, match=f"do not fit on {gpus}"):
-            check_gpus(Settings(target_gpus=share), PAIR, gpus)
+            check_gpus(Settings(target_gpus=share, placement="split"), PAIR, gpus)
 
 
 def test_local_paths_are_pinned_for_replicas(monkeypatch):

@@ -50,6 +50,18 @@ def test_biases_and_windows(model_type, tmp_path):
     check(tmp_path, 2, tmp_path)
 
 
+def test_a_deterministic_sum_does_not_depend_on_a_row_s_place(tmp_path):
+    terms = torch.randn(4, 1, 96, generator=torch.Generator().manual_seed(0))
+
+    def sums(rank):
+        group = Collective(rank, 4, tmp_path, CPU, deterministic=True)
+        return torch.cat([group.sum(terms[rank].repeat(rows, 1)) for rows in (1, 7, 300)])
+
+    with ThreadPoolExecutor(4) as pool:
+        rows = torch.cat(list(pool.map(sums, range(4))))
+    assert (rows == terms[0] + terms[1] + terms[2] + terms[3]).all()
+
+
 def test_whole_blocks_stay_quantised():
     whole = open_target(str(TARGETS / "qwen35-q4km"))
     name = "layers.0.mlp.down_proj.weight"

@@ -41,13 +41,13 @@ def format_named(name: str) -> str:
 
 
 def absent(name: str, shape: Shape, kind: str) -> "Matrix":
-    """On the meta device."""
+    """On the meta device, where only a kernel can read blocks."""
     import torch
 
-    from paceline_kernels.quantized import Quantized
+    from paceline_kernels.quantized import KERNEL_TYPES, Quantized
 
-    if kind in _FLOATS.values():
-        return torch.empty(shape, device="meta")
+    if kind not in (each.name for each in KERNEL_TYPES):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
     blocks = gguf.GGMLQuantizationType[kind]
     rows = gguf.quant_shape_to_byte_shape(shape, blocks)
     return Quantized(blocks, torch.empty(rows, dtype=torch.uint8, device="meta"))
