@@ -8,7 +8,9 @@ its parent's state to
 This file solves for every row's u at once, so it never builds a state for a node.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -98,6 +100,12 @@ class DeltaNet:
                 rows += [first + node for node in path]
                 chains.append(replace(segment, parents=chain(len(path)), settled=True))
         self(self._held[0][rows], Layout(chains, leaves.device))
+
+    @classmethod
+    def commit_all(cls, layers: Sequence[Self], layout: Layout, leaves: Tensor) -> None:
+        """`commit` in layers of the same sizes, which a back end may take together."""
+        for layer in layers:
+            layer.commit(layout, leaves)
 
     def hold(self, layout: Layout, *by_row: Tensor) -> None:
         """Keep what `commit` will need, without the rows of any prompts that follow the trees."""

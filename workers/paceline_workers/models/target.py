@@ -92,8 +92,8 @@ class TargetModel:
         self.backend.compact(self.cache, layout, leaves)
         if self._ring_pages:
             self.backend.compact(self.rings, layout.in_rings(self._ring_pages), leaves)
-        for recurrence in self._recurrences:
-            recurrence.commit(layout, leaves)
+        if self._recurrences:
+            self._recurrences[0].commit_all(self._recurrences, layout, leaves)
 
     def copy_seat(self, source: int, destination: int) -> None:
         for recurrence in self._recurrences:
