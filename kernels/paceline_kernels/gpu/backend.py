@@ -79,7 +79,7 @@ class TritonBackend(Backend):
         return TritonExperts(routing, list(map(self._planes, stacked)), mlp)
 
     def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
-        return TritonDeltaNet(spec, seats, self._deterministic)
+        return TritonDeltaNet(spec, seats)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (2, layers, pages, PAGE_SIZE, kv_heads, head_dim)

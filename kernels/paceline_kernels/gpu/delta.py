@@ -1,40 +1,32 @@
-"""Gated DeltaNet over trees, in the chunk form that reference/delta.py explains.
+"""Gated DeltaNet over trees, one row at a time, by the recurrence in reference/delta.py.
 
-Rows go in tiles, parents first. A settled chain moves its state on after each tile. A tree leaves
-the state alone: a tile reads the updates of the tiles before it, and the commit adds one path's.
-All of it is float32, with no TF32.
+A few columns of a state stay in one warp's registers while a segment's rows go by, depth first.
+After a leaf, the state above the next row is rebuilt from the saved updates of its ancestors. A
+settled chain then stores its state. A tree leaves it alone, and the commit applies one path.
+
+All of it is float32, with no `tl.dot`. Every row takes the same sums in the same order, whether it
+is plain or in a prompt, a chain or a tree, so this is always deterministic.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Self
 
 import triton.language as tl
 from torch import Tensor
 
-from paceline_kernels.gpu.delta_rows import TILE, gated_norm, prepare, save_tails
+from paceline_kernels.gpu.delta_rows import gated_norm, prepare, save_tail
 from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import DeltaNet, DeltaSpec
+from paceline_kernels.reference import DeltaNet
 
-_BLOCK_V = 16  # At 32, a block of the state spills out of the registers.
-
-
-@kernel
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, input_precision="ieee")
+_STATE_PER_WARP = 1024  # 32 registers a thread, of which a tree needs two sets.
+_LAYERS_PER_COMMIT = 16  # Each adds its pointers to the launch's arguments.
 
 
 @kernel
-def _state(held: tl.tensor, real: tl.tensor, before: tl.tensor) -> tl.tensor:
-    return tl.where(tl.load(before) > 0, tl.load(held, mask=real, other=0.0), 0.0)
-
-
-@kernel
-def _fades(
-    total: tl.tensor, enter: tl.tensor, above: tl.tensor, enters: tl.tensor, exits: tl.tensor
-) -> tl.tensor:
-    """[rows, rows above]: the decay from an ancestor to a row, and zero for any other pair."""
-    related = (enters[None, :] <= enter[:, None]) & (enter[:, None] < exits[None, :])
-    return tl.exp(tl.where(related, total[:, None] - above[None, :], float("-inf")))
+def _advance(state: tl.tensor, fade: tl.tensor, key: tl.tensor, update: tl.tensor) -> tl.tensor:
+    """An explicit `fma` leaves the compiler no choice of where to round."""
+    return tl.fma(key[:, None], update, fade * state)
 
 
 @kernel
@@ -43,94 +35,153 @@ def recur_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     betas: tl.tensor,
-    totals: tl.tensor,
+    fades: tl.tensor,
+    order: tl.tensor,
+    paths: tl.tensor,
     updates: tl.tensor,
     out: tl.tensor,
+    projected: tl.tensor,
     states: tl.tensor,
+    tails: tl.tensor,
+    positions: tl.tensor,
     enters: tl.tensor,
-    exits: tl.tensor,
+    parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
     seats: tl.tensor,
     settled: tl.tensor,
+    rows: int,
+    stride: int,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     TILED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ) -> None:
     """A program takes BLOCK_V columns of one head's state, for one segment."""
-    segment, head = tl.program_id(1), tl.program_id(2)
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = HEADS * VALUE_DIM
+    part, segment = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
     if start == end:
         return
-    moves = tl.load(settled + segment) != 0
-    key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-    lane, dim = tl.arange(0, TILE), tl.arange(0, BLOCK_K)
-    column = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    k_at, k_real = key_head * KEY_DIM + dim[None, :], dim[None, :] < KEY_DIM
-    v_at, v_real = head * VALUE_DIM + column, column < VALUE_DIM
-    held = (tl.load(seats + segment).to(tl.int64) * HEADS + head) * KEY_DIM + dim[:, None]
-    held, s_real = states + held * VALUE_DIM + column, (dim[:, None] < KEY_DIM) & v_real
-    state = _state(held, s_real, cached + segment)
+    seat, before = tl.load(seats + segment).to(tl.int64), tl.load(cached + segment)
+    head, k_at, v_at, s_at, k_real, v_real = _columns(
+        part, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TILED, BLOCK_K, BLOCK_V
+    )
+    held = states + seat * KEY_DIM * VALUES + s_at
+    state = tl.where(before > 0, tl.load(held, mask=k_real[:, None] & v_real, other=0.0), 0.0)
+    # The state after the first `forked` ancestors that all the rows still to come have in common.
+    trunk, forked = state, 0
 
-    for first in range(start, end, TILE):
-        row, real = first + lane, first + lane < end
-        k_rows, v_rows = row[:, None] * KEY_HEADS * KEY_DIM, row[:, None] * HEADS * VALUE_DIM
-        q = tl.load(queries + k_rows + k_at, mask=real[:, None] & k_real, other=0.0)
-        k = tl.load(keys + k_rows + k_at, mask=real[:, None] & k_real, other=0.0)
-        v = tl.load(values + v_rows + v_at, mask=real[:, None] & v_real, other=0.0)
-        beta = tl.load(betas + row * HEADS + head, mask=real, other=0.0)[:, None]
-        total = tl.load(totals + row * HEADS + head, mask=real, other=0.0)
-        enter, leave = (
-            tl.load(enters + row, mask=real, other=-1),
-            tl.load(exits + row, mask=real, other=-1),
+    row = start.to(tl.int64)
+    q = tl.load(queries + row * KEYS + k_at, mask=k_real, other=0.0)
+    k = tl.load(keys + row * KEYS + k_at, mask=k_real, other=0.0)
+    v = tl.load(values + row * VALUES + v_at, mask=v_real, other=0.0)
+    beta, fade = tl.load(betas + row * HEADS + head), tl.load(fades + row * HEADS + head)
+    for place in range(start + 1, end + 1):
+        # The next row's inputs arrive while this one is worked on.
+        after = tl.load(order + tl.minimum(place, end - 1)).to(tl.int64)
+        next_q = tl.load(queries + after * KEYS + k_at, mask=k_real, other=0.0)
+        next_k = tl.load(keys + after * KEYS + k_at, mask=k_real, other=0.0)
+        next_v = tl.load(values + after * VALUES + v_at, mask=v_real, other=0.0)
+        scalars = after * HEADS + head
+        next_beta, next_fade = tl.load(betas + scalars), tl.load(fades + scalars)
+        is_leaf = start + tl.load(parents + after) != row
+
+        update = beta * (v - tl.sum(fade * state * k[:, None], axis=0, keep_dims=True))
+        state = _advance(state, fade, k, update)
+        at = row * VALUES + v_at
+        tl.store(updates + at, update, mask=v_real)
+        tl.store(out + at, tl.sum(state * q[:, None], axis=0, keep_dims=True), mask=v_real)
+
+        if is_leaf & (place < end):
+            tl.debug_barrier()  # Other threads stored the updates.
+            state, first = trunk, forked
+            # Not `range(forked, ...)`: Triton 3.7 drops a carried value that only bounds a loop.
+            for step in range(tl.load(positions + after) - before - first):
+                depth = first + step
+                above = tl.load(paths + after * rows + depth).to(tl.int64)
+                state = _advance(
+                    state,
+                    tl.load(fades + above * HEADS + head),
+                    tl.load(keys + above * KEYS + k_at, mask=k_real, other=0.0),
+                    tl.load(updates + above * VALUES + v_at, mask=v_real, other=0.0),
+                )
+                if tl.load(enters + above) == depth:  # A line of first children, which go last.
+                    trunk, forked = state, depth + 1
+        row, q, k, v, beta, fade = after, next_q, next_k, next_v, next_beta, next_fade
+
+    if tl.load(settled + segment) != 0:
+        tl.store(held, state, mask=k_real[:, None] & v_real)
+        channel, last = part * BLOCK_C + tl.arange(0, BLOCK_C), end - start - 1
+        CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+        save_tail(
+            projected, tails, parents, start, last, seat, before, channel, stride, CHANNELS, TAPS
         )
-        recalled = tl.exp(total)[:, None] * _dot(k, state)
-        result = tl.exp(total)[:, None] * _dot(q, state)
-        for earlier in range(start, tl.where(moves, start, first), TILE):
-            up = earlier + lane
-            k_up = tl.load(keys + up[:, None] * KEY_HEADS * KEY_DIM + k_at, mask=k_real, other=0.0)
-            u_up = tl.load(updates + up[:, None] * HEADS * VALUE_DIM + v_at, mask=v_real, other=0.0)
-            above = tl.load(totals + up * HEADS + head)
-            from_above = _fades(total, enter, above, tl.load(enters + up), tl.load(exits + up))
-            recalled += _dot(from_above * _dot(k, tl.trans(k_up)), u_up)
-            result += _dot(from_above * _dot(q, tl.trans(k_up)), u_up)
-
-        # Row i depends only on earlier ones, so it is exact after i substitutions.
-        fades, wanted = _fades(total, enter, total, enter, leave), beta * (v - recalled)
-        coupling = tl.where(lane[None, :] < lane[:, None], beta * fades * _dot(k, tl.trans(k)), 0.0)
-        update, last = wanted, tl.minimum(end - first, TILE) - 1
-        for _ in range(last):
-            update = wanted - _dot(coupling, update)
-        result += _dot(fades * _dot(q, tl.trans(k)), update)
-        tl.store(out + v_rows + v_at, result, mask=real[:, None] & v_real)
-        if moves:
-            final = tl.sum(tl.where(lane == last, total, 0.0), axis=0)
-            to_last = tl.exp(tl.where(real, final - total, float("-inf")))[:, None]
-            state = tl.exp(final) * state + _dot(tl.trans(k * to_last), update)
-        else:
-            tl.store(updates + v_rows + v_at, update, mask=real[:, None] & v_real)
-        tl.debug_barrier()  # The next tile's threads read these updates.
-    if moves:
-        tl.store(held, state, mask=s_real)
 
 
 @kernel
 def commit_kernel(
-    keys: tl.tensor,
-    totals: tl.tensor,
-    updates: tl.tensor,
-    states: tl.tensor,
+    layers: tl.tuple,
     leaves: tl.tensor,
     enters: tl.tensor,
     exits: tl.tensor,
+    parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
     seats: tl.tensor,
     settled: tl.tensor,
+    stride: int,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TILED: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """A program takes BLOCK_V columns of one head's state, for one segment and one layer."""
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = HEADS * VALUE_DIM
+    part, segment = tl.program_id(0), tl.program_id(1)
+    if tl.load(settled + segment) != 0:
+        return
+    states, tails, projected, keys, fades, updates = layers[0]
+    for index in tl.static_range(1, len(layers)):
+        if tl.program_id(2) == index:
+            states, tails, projected, keys, fades, updates = layers[index]
+    seat, before = tl.load(seats + segment).to(tl.int64), tl.load(cached + segment)
+    head, k_at, v_at, s_at, k_real, v_real = _columns(
+        part, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TILED, BLOCK_K, BLOCK_V
+    )
+    held = states + seat * KEY_DIM * VALUES + s_at
+    state = tl.where(before > 0, tl.load(held, mask=k_real[:, None] & v_real, other=0.0), 0.0)
+    start, leaf = tl.load(starts + segment).to(tl.int64), tl.load(leaves + segment)
+    enter = tl.load(enters + start + leaf)
+    for row in range(start, start + leaf + 1):
+        if (tl.load(enters + row) <= enter) & (enter < tl.load(exits + row)):
+            state = _advance(
+                state,
+                tl.load(fades + row * HEADS + head),
+                tl.load(keys + row * KEYS + k_at, mask=k_real, other=0.0),
+                tl.load(updates + row * VALUES + v_at, mask=v_real, other=0.0),
+            )
+    tl.store(held, state, mask=k_real[:, None] & v_real)
+    channel = part * BLOCK_C + tl.arange(0, BLOCK_C)
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    save_tail(projected, tails, parents, start, leaf, seat, before, channel, stride, CHANNELS, TAPS)
+
+
+@kernel
+def _columns(
+    part: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -138,58 +189,61 @@ def commit_kernel(
     TILED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-) -> None:
-    segment, head = tl.program_id(1), tl.program_id(2)
-    if tl.load(settled + segment) != 0:
-        return
-    start = tl.load(starts + segment)
-    leaf = start + tl.load(leaves + segment)
-    final, enter = tl.load(totals + leaf * HEADS + head), tl.load(enters + leaf)
+) -> tuple[tl.tensor, ...]:
+    """A part's head; its offsets in a row's keys and values and in a seat's state; their masks."""
+    PARTS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V
+    head, dim = part // PARTS, tl.arange(0, BLOCK_K)
+    column = part % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-    dim = tl.arange(0, BLOCK_K)[:, None]
-    column = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    held = (tl.load(seats + segment).to(tl.int64) * HEADS + head) * KEY_DIM + dim
-    held, s_real = states + held * VALUE_DIM + column, (dim < KEY_DIM) & (column < VALUE_DIM)
-    state = tl.exp(final) * _state(held, s_real, cached + segment)
-    for first in range(start, leaf + 1, TILE):
-        row = first + tl.arange(0, TILE)
-        kept = tl.load(enters + row, mask=row <= leaf, other=2**30) <= enter
-        kept &= enter < tl.load(exits + row, mask=row <= leaf, other=0)
-        total = tl.load(totals + row * HEADS + head, mask=kept, other=0.0)
-        k_at = keys + (row[None, :] * KEY_HEADS + key_head) * KEY_DIM + dim
-        u_at = updates + (row[:, None] * HEADS + head) * VALUE_DIM + column
-        k = tl.load(k_at, mask=kept[None, :] & (dim < KEY_DIM), other=0.0)
-        u = tl.load(u_at, mask=kept[:, None] & (column < VALUE_DIM), other=0.0)
-        state += _dot(k, u * tl.exp(final - total)[:, None])
-    tl.store(held, state, mask=s_real)
+    k_at, v_at = key_head * KEY_DIM + dim, head * VALUE_DIM + column
+    s_at = (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column
+    return head, k_at, v_at, s_at, dim < KEY_DIM, column < VALUE_DIM
 
 
 class TritonDeltaNet(DeltaNet):
-    def __init__(self, spec: DeltaSpec, seats: int, deterministic: bool = False) -> None:
-        super().__init__(spec, seats)
-        self._deterministic = deterministic
-
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
-        queries, keys, values, betas, totals = prepare(self, projected, layout)
-        updates, out = values.new_empty(values.shape), values.new_empty(values.shape)
-        tensors = queries, keys, values, betas, totals, updates, out, self.states
-        self._launch(recur_kernel, layout, *tensors)
-        save_tails(self, projected, layout, leaves=None)
-        self.hold(layout, projected, keys, totals, updates)
+        prepared, rows, segments = (
+            prepare(self, projected, layout),
+            layout.by_row,
+            layout.by_segment,
+        )
+        updates, out = (prepared.values.new_empty(prepared.values.shape) for _ in range(2))
+        parts, sizes = self._cut(warps=1)
+        recur_kernel[parts, layout.count](
+            *(*prepared, updates, out, projected, self.states, self.tails),
+            *(rows.positions, rows.enters, rows.parents),
+            *(segments.starts, segments.cached, segments.seats, segments.settled),
+            *(layout.rows, projected.stride(0), *sizes),
+            num_warps=1,
+        )
+        self.hold(layout, projected, prepared.keys, prepared.fades, updates)
         return gated_norm(self, out, projected, layout)
 
     def commit(self, layout: Layout, leaves: Tensor) -> None:
-        (projected, *solved), self._held = self._held, []
-        self._launch(commit_kernel, layout, *solved, self.states, leaves)
-        save_tails(self, projected, layout, leaves)
+        self.commit_all([self], layout, leaves)
 
-    def _launch(self, function: Any, layout: Layout, *tensors: Tensor) -> None:
-        spec, rows, segments = self.spec, layout.by_row, layout.by_segment
-        function[cdiv(spec.value_dim, _BLOCK_V), layout.count, spec.value_heads](
-            *(*tensors, rows.enters, rows.exits),
-            *(segments.starts, segments.cached, segments.seats, segments.settled),
+    @classmethod
+    def commit_all(cls, layers: Sequence[Self], layout: Layout, leaves: Tensor) -> None:
+        rows, segments = layout.by_row, layout.by_segment
+        for first in range(0, len(layers), _LAYERS_PER_COMMIT):
+            group = layers[first : first + _LAYERS_PER_COMMIT]
+            parts, sizes = group[0]._cut(warps=4)
+            commit_kernel[parts, layout.count, len(group)](
+                tuple((layer.states, layer.tails, *layer._held) for layer in group),
+                *(leaves, rows.enters, rows.exits, rows.parents),
+                *(segments.starts, segments.cached, segments.seats, segments.settled),
+                *(group[0]._held[0].stride(0), *sizes),
+                num_warps=4,
+            )
+        for layer in layers:
+            layer._held = []
+
+    def _cut(self, warps: int) -> tuple[int, tuple[int, ...]]:
+        """How many programs share a seat's state and tail, and the kernels' constants."""
+        spec, block_k = self.spec, padded(self.spec.key_dim)
+        block_v = min(warps * _STATE_PER_WARP // block_k, padded(spec.value_dim))
+        parts = spec.value_heads * cdiv(spec.value_dim, block_v)
+        return parts, (
             *(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.tiled),
-            *(padded(spec.key_dim), _BLOCK_V),
-            num_warps=8,
-            num_stages=1,
+            *(len(spec.convolution), block_k, block_v, padded(cdiv(spec.channels, parts))),
         )

@@ -1,5 +1,7 @@
 """The parts of gated DeltaNet that are not the recurrence: convolution, gates, tail and norm."""
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -8,9 +10,22 @@ from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import DeltaNet
 
-TILE = tl.constexpr(16)
-"""Rows that the recurrence solves for at once."""
-_CHANNELS, _NORMED_HEADS = 1024, 16
+_PREPARED, _NORMED_HEADS = 1024, 16  # By one program: elements, and heads.
+
+
+class Prepared(NamedTuple):
+    """All are by row."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    betas: Tensor
+    fades: Tensor
+    """exp(g)"""
+    order: Tensor
+    """Each segment's rows depth first, with a row's first child after its others."""
+    paths: Tensor
+    """[unsettled rows, rows]: a tree node's ancestor at each depth."""
 
 
 @kernel
@@ -43,21 +58,30 @@ def prepare_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     betas: tl.tensor,
-    totals: tl.tensor,
+    fades: tl.tensor,
+    order: tl.tensor,
+    paths: tl.tensor,
+    positions: tl.tensor,
+    exits: tl.tensor,
     parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
     seats: tl.tensor,
     settled: tl.tensor,
+    rows: int,
     stride: int,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
+    TILE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes one tile of a segment's rows, and one head of queries, keys or values."""
+    """A program takes a tile of a segment's rows, and one head of queries, keys or values.
+
+    The last takes no head, and traces the rows' order and paths.
+    """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     first, segment, which = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + segment).to(tl.int64)
@@ -66,18 +90,29 @@ def prepare_kernel(
         return
     own, dim = first + tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK_D)[None, :]
     head = which - 2 * KEY_HEADS  # Of the values; negative for queries and keys.
+    before, above = tl.load(cached + segment), parents + start
+    if head == HEADS:
+        inside = own < length
+        depth = tl.load(positions + start + own, mask=inside, other=before) - before
+        place = length - tl.load(exits + start + own, mask=inside, other=0) + depth
+        tl.store(order + start + place, start + own, mask=inside)
+        if tl.load(settled + segment) == 0:
+            node = own
+            for up in range(1, tl.max(depth) + 1):
+                node = tl.load(above + node, mask=up <= depth, other=0)
+                tl.store(paths + (start + own) * rows + depth - up, start + node, mask=up <= depth)
+        return
     channel = tl.where(head < 0, which * KEY_DIM, CHANNELS - (HEADS - head) * VALUE_DIM) + dim
     used = dim < tl.where(head < 0, KEY_DIM, VALUE_DIM)
-    real, rows, above = (own < length) & used, projected + start * stride, parents + start
+    real, inputs = (own < length) & used, projected + start * stride
     tail = tails + (tl.load(seats + segment).to(tl.int64) + 1) * (TAPS - 1) * CHANNELS
-    before = tl.load(cached + segment)
 
     index, mixed = own, tl.full([TILE, BLOCK_D], 0, tl.float32)
     for back in tl.static_range(TAPS):
         weights = tl.load(
             convolution + (TAPS - 1 - back) * CHANNELS + channel, mask=used, other=0.0
         )
-        mixed += weights * _input(rows, tail, index, channel, real, before, stride, CHANNELS)
+        mixed += weights * _input(inputs, tail, index, channel, real, before, stride, CHANNELS)
         inside = (own < length) & (index >= 0)
         index = tl.where(inside, tl.load(above + index, mask=inside, other=0), index - 1)
     mixed /= 1 + tl.exp(-mixed)
@@ -90,58 +125,44 @@ def prepare_kernel(
         else:
             tl.store(keys + at, unit, mask=real)
     else:
-        place, scalars = (start + own) * HEADS + head, rows + CHANNELS + HEADS * VALUE_DIM + head
+        place, scalars = (start + own) * HEADS + head, inputs + CHANNELS + HEADS * VALUE_DIM + head
         tl.store(values + place * VALUE_DIM + dim, mixed, mask=real)
         beta = tl.load(scalars + own * stride, mask=own < length, other=0.0).to(tl.float32)
         tl.store(betas + place, 1 / (1 + tl.exp(-beta)), mask=own < length)
-        # The log decay since the state: the tile's first row if that moves, or else the root.
-        since = tl.where(tl.load(settled + segment) != 0, first, 0)
-        node, total = tl.where(own < length, own, -1), tl.full([TILE, 1], 0, tl.float32)
-        while tl.max(node) >= since:
-            a = tl.load(scalars + HEADS + node * stride, mask=node >= since, other=0.0)
-            a = a.to(tl.float32) + tl.load(step_bias + head)
-            total += tl.where(
-                node >= since, tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a))), 0.0
-            )
-            node = tl.load(above + node, mask=node >= since, other=-1)
-        tl.store(totals + place, total * tl.load(decay + head), mask=own < length)
+        a = tl.load(scalars + HEADS + own * stride, mask=own < length, other=0.0).to(tl.float32)
+        a += tl.load(step_bias + head)
+        softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+        tl.store(fades + place, tl.exp(tl.load(decay + head) * softplus), mask=own < length)
 
 
 @kernel
-def tail_kernel(
+def save_tail(
     projected: tl.tensor,
     tails: tl.tensor,
-    leaves: tl.tensor,
     parents: tl.tensor,
-    starts: tl.tensor,
-    cached: tl.tensor,
-    seats: tl.tensor,
-    settled: tl.tensor,
+    start: tl.tensor,
+    leaf: tl.tensor,
+    seat: tl.tensor,
+    before: tl.tensor,
+    channel: tl.tensor,
     stride: int,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """Saves the settled segments' last inputs or, given `leaves`, those of the others' paths."""
-    segment, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    start = tl.load(starts + segment)
-    index = tl.load(starts + segment + 1) - start - 1
-    if (index < 0) | ((tl.load(settled + segment) != 0) == (leaves is not None)):
-        return
-    if leaves is not None:
-        index = tl.load(leaves + segment)
-    tail = tails + (tl.load(seats + segment).to(tl.int64) + 1) * (TAPS - 1) * CHANNELS
-    rows, real = projected + start.to(tl.int64) * stride, channel < CHANNELS
-    # Oldest first, since the old tail may supply some of the new one.
-    for age in tl.static_range(TAPS - 1, 0, -1):
-        node = index + tl.full([1], 0, tl.int32)
-        for _ in tl.static_range(age - 1):
-            node = tl.where(
-                node >= 0, tl.load(parents + start + node, mask=node >= 0, other=0), node - 1
-            )
-        x = _input(rows, tail, node, channel, real, tl.load(cached + segment), stride, CHANNELS)
-        tl.debug_barrier()
-        tl.store(tail - age * CHANNELS + channel, x, mask=real)
+    """Keeps the last inputs on the path to `leaf`, in channels that no other program touches."""
+    tail, inputs = (
+        tails + (seat + 1) * (TAPS - 1) * CHANNELS,
+        projected + start.to(tl.int64) * stride,
+    )
+    age = tl.arange(0, 2 ** (TAPS - 2).bit_length())[:, None]
+    node = leaf + 0 * age
+    for up in tl.static_range(1, TAPS - 1):
+        parent = tl.load(parents + start + node, mask=node >= 0, other=0)
+        node = tl.where(age < up, node, tl.where(node >= 0, parent, node - 1))
+    real = (age < TAPS - 1) & (channel < CHANNELS)
+    x = _input(inputs, tail, node, channel, real, before, stride, CHANNELS)
+    tl.debug_barrier()  # The old tail may supply some of the new one.
+    tl.store(tail - (age + 1) * CHANNELS + channel, x, mask=real)
 
 
 @kernel
@@ -171,33 +192,28 @@ def gated_norm_kernel(
     tl.store(out + pair * DIM + dim, value, mask=(row < rows) & (dim < DIM))
 
 
-def prepare(layer: DeltaNet, projected: Tensor, layout: Layout) -> list[Tensor]:
-    """Each row's queries, keys, values, beta and summed log decay."""
-    spec, heads, segments = layer.spec, layer.spec.value_heads, layout.by_segment
+def prepare(layer: DeltaNet, projected: Tensor, layout: Layout) -> Prepared:
+    spec, heads, rows, segments = (
+        layer.spec,
+        layer.spec.value_heads,
+        layout.by_row,
+        layout.by_segment,
+    )
     widths = [spec.key_heads * spec.key_dim] * 2 + [heads * spec.value_dim, heads, heads]
-    made = [projected.new_empty(layout.rows, width, dtype=torch.float32) for width in widths]
-    prepare_kernel[cdiv(layout.longest, TILE.value), layout.count, 2 * spec.key_heads + heads](
+    made = Prepared._make(
+        [projected.new_empty(layout.rows, width, dtype=torch.float32) for width in widths]
+        + [rows.parents.new_empty(n, layout.rows) for n in (1, max(1, layout.unsettled_rows))]
+    )
+    block = padded(max(spec.key_dim, spec.value_dim))
+    tile = _PREPARED // block
+    prepare_kernel[cdiv(layout.longest, tile), layout.count, 2 * spec.key_heads + heads + 1](
         *(projected, layer.tails, spec.convolution, spec.decay, spec.step_bias, *made),
-        *(
-            layout.by_row.parents,
-            segments.starts,
-            segments.cached,
-            segments.seats,
-            segments.settled,
-        ),
-        *(projected.stride(0), spec.key_heads, heads, spec.key_dim, spec.value_dim),
-        *(len(spec.convolution), padded(max(spec.key_dim, spec.value_dim))),
+        *(rows.positions, rows.exits, rows.parents),
+        *(segments.starts, segments.cached, segments.seats, segments.settled),
+        *(layout.rows, projected.stride(0), spec.key_heads, heads, spec.key_dim, spec.value_dim),
+        *(len(spec.convolution), tile, block),
     )
     return made
-
-
-def save_tails(layer: DeltaNet, projected: Tensor, layout: Layout, leaves: Tensor | None) -> None:
-    spec, segments = layer.spec, layout.by_segment
-    tail_kernel[layout.count, cdiv(spec.channels, _CHANNELS)](
-        *(projected, layer.tails, leaves, layout.by_row.parents),
-        *(segments.starts, segments.cached, segments.seats, segments.settled),
-        *(projected.stride(0), spec.channels, len(spec.convolution), _CHANNELS),
-    )
 
 
 def gated_norm(layer: DeltaNet, x: Tensor, projected: Tensor, layout: Layout) -> Tensor:
