@@ -3,8 +3,9 @@ BIN := .venv/bin
 # Ray starts many processes, and without bytecode each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
+CUDA_TRITON := 3.7.1
 
-.PHONY: setup run test test-long soak tools lint format gpu-check clean
+.PHONY: setup run test test-long soak tools lint format gpu-rehearse gpu-check clean
 
 setup: .venv/installed
 
@@ -49,6 +50,13 @@ lint: setup
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# On the Triton that CUDA builds of the pinned torch carry, which is older than the tests' own.
+gpu-rehearse: .venv/triton-$(CUDA_TRITON)
+	PYTHONPATH=$< $(BIN)/python -m tools.gpu_rehearse $(ARGS)
+
+.venv/triton-$(CUDA_TRITON): | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(CUDA_TRITON)
 
 # Needs no `make setup`: it runs on the PYTHON that a GPU machine already has.
 gpu-check:

@@ -12,7 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from paceline_kernels.gpu.backend import TritonBackend
 from paceline_kernels.quantized import Matrix, Quantized
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, DrafterConfig
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Layer
+from paceline_workers.checkpoints.drafters.heads import Markov
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Experts, Layer, Mlp
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
 from paceline_workers.checkpoints.weights import Shape, Shapes, Stored, Weights
@@ -48,52 +49,67 @@ class Pair:
     """A published target, and a block-16 DFlash drafter of the shape that z-lab gives it."""
 
     name: str
-    q4_k_m: bool
-    toy: bool
+    q4_k_m: bool = False
+    toy: bool = False
+    head: bool = False
+    """Whether the drafter has DSpark's Markov and confidence heads."""
+    layers: int | None = None
+    """Fewer than the published number, at the same widths."""
+    device: str = DEVICE.type
 
     @property
     def keys(self) -> dict[str, Any]:
         toy = _TOY | (_TOY_HYBRID if self.q4_k_m else {})
-        return PUBLISHED[self.name] | (toy if self.toy else {})
+        fewer = {"num_hidden_layers": self.layers} if self.layers else {}
+        return PUBLISHED[self.name] | (toy if self.toy else fewer)
 
     @property
     def taps(self) -> tuple[int, ...]:
         layers = self.keys["num_hidden_layers"]
-        return (1,) if self.toy else tuple(2 + k * (layers - 4) // 4 for k in range(5))
+        few = self.toy or self.layers
+        return (1,) if few else tuple(2 + k * (layers - 4) // 4 for k in range(5))
 
     def target(self) -> TargetCheckpoint:
         config = shapes_only(self.keys).config
-        return TargetCheckpoint(config, self._weights(config.shapes()))
+        return TargetCheckpoint(config, self._weights(config.shapes(), self.q4_k_m))
 
-    def drafter(self, positions: int, pages: int) -> DrafterEngine:
-        target, sizes = (
-            self.target(),
-            {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
-        )
-        stack = target.config.stack
+    def drafter_checkpoint(self) -> DrafterCheckpoint:
+        stack, vocab_size = self.target().config.stack, self.keys["vocab_size"]
+        sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
         plain = stack.attentions[0].rope.model_copy(update={"partial_rotary_factor": 1})
         changes = {"causal": False, "gate": None, "rope": plain, **({} if self.toy else sizes)}
-        layer = Layer(mixer=stack.attentions[0].model_copy(update=changes), mlp=stack.layers[0].mlp)
-        stack = stack.model_copy(update={"layers": (layer,) * len(self.taps)})
+        mlp = stack.layers[0].mlp
+        if isinstance(mlp, Experts):
+            mlp = Mlp(intermediate_size=3 * stack.hidden_size)
+        layer = Layer(mixer=stack.attentions[0].model_copy(update=changes), mlp=mlp)
+        head = Markov(markov_rank=16 if self.toy else 256, enable_confidence_head=True)
         config = DrafterConfig(
-            stack=stack, taps=self.taps, block_size=16, first_row=1, mask_token_id=1
+            stack=stack.model_copy(update={"layers": (layer,) * len(self.taps)}),
+            taps=self.taps,
+            block_size=16,
+            first_row=1,
+            mask_token_id=1,
+            head=head if self.head else None,
         )
-        shapes = config.shapes(len(self.taps), 1, 1)
+        shapes = config.shapes(len(self.taps), vocab_size, vocab_size)
         own = {
             name: shape for name, shape in shapes.items() if name not in (EMBEDDING, HEAD, "d2t")
         }
-        checkpoint = DrafterCheckpoint(config, self._weights(own))
-        model = DFlashModel(checkpoint, target, TritonBackend(DEVICE, DTYPE), positions, pages)
+        return DrafterCheckpoint(config, self._weights(own, q4_k_m=False))
+
+    def drafter(self, positions: int, pages: int) -> DrafterEngine:
+        backend = TritonBackend(DEVICE, DTYPE)
+        model = DFlashModel(self.drafter_checkpoint(), self.target(), backend, positions, pages)
         drafter = DeviceDrafter(model, graphs=True)
         drafter.warm_up()
         return DrafterEngine(drafter, lookup=False)
 
-    def _weights(self, shapes: Shapes) -> Weights:
+    def _weights(self, shapes: Shapes, q4_k_m: bool) -> Weights:
         stored = {}
         for name, shape in shapes.items():
-            kind = _stock_type(name) if self.q4_k_m and shape[1:] and shape[1] % 256 == 0 else None
-            each = Stored(name, shape, "BF16", partial(_random, name, shape))
-            blocks = partial(_random_blocks, kind or Type.Q4_K, shape)
+            kind = _stock_type(name) if q4_k_m and shape[1:] and shape[-1] % 256 == 0 else None
+            each = Stored(name, shape, "BF16", partial(_random, name, shape, self.device))
+            blocks = partial(_random_blocks, kind or Type.Q4_K, shape, self.device)
             stored[name] = replace(each, type=kind.name, read=blocks) if kind else each
         return Weights(Path(self.name), stored)
 
@@ -106,17 +122,19 @@ def _stock_type(name: str) -> Type:
     )
 
 
-def _random(name: str, shape: Shape) -> Matrix:
+def _random(name: str, shape: Shape, device: str) -> Matrix:
     if len(shape) == 1:
-        return torch.full(shape, -0.1 if name.endswith("decay") else 1.0, device=DEVICE)
-    return torch.randn(shape, device=DEVICE, dtype=DTYPE).mul_(shape[1] ** -0.5)
+        return torch.full(shape, -0.1 if name.endswith("decay") else 1.0, device=device)
+    return torch.randn(shape, device=device, dtype=DTYPE).mul_(shape[-1] ** -0.5)
 
 
-def _random_blocks(kind: Type, shape: Shape) -> Matrix:
+def _random_blocks(kind: Type, shape: Shape, device: str) -> Matrix:
     """Random codes, under scales that give the weights about the usual size and no mean."""
-    size, spread = gguf.GGML_QUANT_SIZES[kind][1], shape[1] ** -0.5
-    data = torch.randint(256, (shape[0], shape[1] // 256, size), device=DEVICE, dtype=torch.uint8)
+    size, spread = gguf.GGML_QUANT_SIZES[kind][1], shape[-1] ** -0.5
+    data = torch.randint(
+        256, (*shape[:-1], shape[-1] // 256, size), device=device, dtype=torch.uint8
+    )
     halves = {0: spread / 260, 1: spread / 35} if kind == Type.Q4_K else {-1: spread / 1370}
     for index, value in halves.items():
         data.view(torch.float16)[..., index] = value
-    return Quantized(kind, data.flatten(1))
+    return Quantized(kind, data.flatten(-2))

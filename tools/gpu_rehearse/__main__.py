@@ -1,0 +1,35 @@
+"""Runs whole steps at real shapes with no card, compiles every launch, and checks the limits."""
+
+import argparse
+import sys
+
+import triton
+
+from tools.gpu_rehearse.cuda import CARDS
+from tools.gpu_rehearse.report import Report
+from tools.gpu_rehearse.steps import MODELS, STEPS, rehearse
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make gpu-rehearse", description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--steps", nargs="+", choices=STEPS, default=STEPS, help="warm-up has every graph")
+    add("--architectures", nargs="+", type=int, choices=CARDS, default=[86, 90])
+    add("--kernels", default="", metavar="REGEX", help="compile only those whose names match")
+    add("--details", action="store_true", help="list every form of a kernel, and every launch")
+    options, report = parser.parse_args(), Report()
+    if triton.knobs.runtime.interpret:
+        parser.error("Triton cannot compile while TRITON_INTERPRET is set")
+    print(f"Triton {triton.__version__}. Nothing here ran on a GPU.")
+    for architecture in options.architectures:
+        for name in options.models:
+            print(f"Rehearsing {name} on sm_{architecture}", file=sys.stderr)
+            steps = rehearse(MODELS[name], architecture, options.steps)
+            report.add(name, architecture, steps, options.kernels)
+    report.print(options.details)
+    sys.exit("\n".join(report.faults()) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Whole steps of the engines that `paceline serve` loads, as lists of launches."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+from unittest.mock import patch
+
+from paceline.config import Settings
+from paceline.engines import load_colocated
+from paceline_kernels.layout import pages_for
+from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.link.local import LocalLink
+from paceline_workers.link.messages import DraftRequest
+from paceline_workers.models.memory import MemoryPlan
+from paceline_workers.target import device_verifier
+from paceline_workers.target.verifier import Job, Outcome, outcome_of
+from tools.gpu_check.batches import QWEN_SAMPLING, Batch, running
+from tools.gpu_check.loading import Synthetic
+from tools.gpu_check.synthetic import Pair
+from tools.gpu_rehearse.launches import Launch, NotingCard
+
+CONTEXT, PROMPT_TOKENS = 1024, 2048
+
+
+class Model(NamedTuple):
+    pair: Pair
+    deterministic: bool = False
+
+
+MODELS = {
+    "8b": Model(Pair("Qwen3-8B")),
+    "8b-head": Model(Pair("Qwen3-8B", head=True)),
+    "8b-deterministic": Model(Pair("Qwen3-8B"), deterministic=True),
+    "27b": Model(Pair("Qwen3.6-27B", q4_k_m=True)),
+    "27b-deterministic": Model(Pair("Qwen3.6-27B", q4_k_m=True), deterministic=True),
+    "35b-a3b": Model(Pair("Qwen3.6-35B-A3B", q4_k_m=True)),
+}
+BATCHES = {
+    "plain": Batch(),
+    "plain-4": Batch(requests=4),
+    "chain": Batch("chain", 15),
+    "chain-4": Batch("chain", 7, requests=4),
+    "tree": Batch("tree", 63),
+    "sampled": Batch("chain", 15, sampling=QWEN_SAMPLING),
+}
+STEPS = ["warm-up", *BATCHES, "prompt"]
+
+
+class Step(NamedTuple):
+    """The warm-up and a prompt have many passes. For a batch it is one turn of the loop."""
+
+    name: str
+    launches: list[Launch]
+    bytes_read: int
+    """Of weights and caches. Intermediates are apart, since a card's L2 holds most of them."""
+    waits: int
+    captures: int
+
+    @property
+    def intermediate_bytes(self) -> int:
+        return sum(launch.intermediate_bytes for launch in self.launches)
+
+    @property
+    def target_launches(self) -> int:
+        return sum(not launch.drafts for launch in self.launches)
+
+
+class _NotingLink(LocalLink):
+    def __init__(self, engine: DrafterEngine, card: NotingCard) -> None:
+        super().__init__(engine)
+        self._card = card
+
+    def send(self, request: DraftRequest) -> None:
+        first = len(launches := self._card.launches)
+        super().send(request)
+        launches[first:] = [launch._replace(drafts=True) for launch in launches[first:]]
+
+
+def rehearse(model: Model, architecture: int, names: Collection[str]) -> list[Step]:
+    card = NotingCard(architecture)
+    with ExitStack() as stack:
+        stack.enter_context(card.installed())
+        # Nothing is computed, so there is nothing to check, and no verdict to follow.
+        stack.enter_context(patch("paceline_kernels.gpu.check.check_attention"))
+        stack.enter_context(patch.object(device_verifier, "outcome_of", _keep_last_row))
+        for each in () if "warm-up" in names else (device_verifier.DeviceVerifier, DeviceDrafter):
+            stack.enter_context(patch.object(each, "warm_up"))
+        return list(_steps(card, model, names))
+
+
+def _keep_last_row(job: Job, leaf: int, token_after: Callable[[int], int]) -> Outcome:
+    return outcome_of(job, len(job.tokens) - 1, token_after)
+
+
+def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[Step]:
+    pair = replace(model.pair, device="meta")
+    settings = Settings(
+        attention_backend="triton",
+        deterministic=model.deterministic,
+        max_model_len=4096,
+        max_num_seqs=32,
+    )
+    # With memory to spare, since `paceline plan` is what says whether a model fits.
+    with patch("torch.cuda.mem_get_info", return_value=(2**37, 2**37)):
+        engine, drafter = load_colocated(settings, Synthetic.of(pair, 4096))
+    assert drafter
+    card.stepping = True
+    link = _NotingLink(drafter, card)
+    plans = engine.model.memory, MemoryPlan(pair.drafter_checkpoint().config.stack, CONTEXT)
+    cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.seat_bytes(2) for plan in plans]
+    if "warm-up" in names:
+        yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, card.captures)
+
+    for name in (name for name in STEPS[1:] if name in names):
+        batch, captures = BATCHES.get(name, BATCHES["chain"]), card.captures
+        card.launches, waits = [], card.clock.waits
+        # No launch depends on the context's length, so a short prompt stands for a long one.
+        with running(engine, link, batch, PROMPT_TOKENS if name == "prompt" else 8):
+            if name != "prompt":
+                engine.step()
+                card.launches, waits = [], card.clock.waits
+                engine.step()
+            launches = list(card.launches)
+        read = sum(launch.weight_bytes for launch in launches)
+        read += batch.requests * sum(cached[: 2 if batch.budget else 1])
+        late = card.captures - captures if "warm-up" in names else 0
+        yield Step(name, launches, read, card.clock.waits - waits, late)
