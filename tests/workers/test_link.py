@@ -179,7 +179,7 @@ _values = strategies.recursive(_scalars, lambda inner: strategies.lists(inner, m
 @strategies.composite
 def altered(draw, value):
     """The message with one part, at any depth, replaced."""
-    if not isinstance(value, list | tuple) or not draw(strategies.integers(0, 9)):
+    if not isinstance(value, list | tuple) or not value or not draw(strategies.integers(0, 9)):
         return draw(_values)
     at = draw(strategies.sampled_from([*range(len(value)), *[2, 3][: max(0, len(value) - 2)] * 3]))
     return [draw(altered(each)) if index == at else each for index, each in enumerate(value)]

@@ -50,8 +50,7 @@ class Drafter:
         return {LOAD: (busy - before) / (now - then) / self._full}
 
     async def check_health(self) -> None:
-        if not self._server.thread.is_alive():
-            raise RuntimeError("the drafter's thread has ended")
+        self._server.check()
 
     async def _report(self, router: Handle, gpus: list[str]) -> None:
         while True:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _TICKET, _REQUEST = TypeAdapter(str), TypeAdapter(DraftRequest)
 # What a connection is allowed before it has shown the ticket.
 _STRANGER_BYTES, _STRANGER_SECONDS = 256, 5.0
+HUNG_SECONDS = 60.0
 
 
 class DraftServer:
@@ -35,8 +36,10 @@ class DraftServer:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._strangers: dict[Connection, float] = {}
         self._stopping = False
-        self.thread = threading.Thread(target=self._serve, name="drafter", daemon=True)
-        self.thread.start()
+        self._failure: Exception | None = None
+        self._polled_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="drafter", daemon=True)
+        self._thread.start()
 
     def lease(self, holder: str) -> Lease:
         return Lease(*self._address, ticket=f"{self._secret}:{holder}")
@@ -44,30 +47,45 @@ class DraftServer:
     def is_connected(self, holder: str) -> bool:
         return holder in list(self._holders.values())
 
+    def check(self) -> None:
+        """Raises if the engine has failed, or if one batch has taken far too long."""
+        if self._failure:
+            raise RuntimeError(f"the drafter has failed: {self._failure!r}")
+        if time.monotonic() - self._polled_at > HUNG_SECONDS:
+            raise RuntimeError(f"a batch of drafts has taken over {HUNG_SECONDS:.0f} s")
+
     def close(self) -> None:
         self._stopping = True
-        self.thread.join()
+        self._thread.join()
 
-    def _serve(self) -> None:
-        while not self._stopping:
-            waiting: dict[Connection, Accepted] = {}
-            for key, _ in self._selector.select(timeout=0.25):
-                if not key.data:
-                    self._accept()
-                    continue
-                with self._guarded(key.data):
-                    if message := self._read(key.data):
-                        waiting[key.data] = message
-            if waiting:
-                self._answer(waiting)
-            for connection, deadline in list(self._strangers.items()):
-                if time.monotonic() > deadline:
-                    self._drop(connection)
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                self._poll()
+        except Exception as error:  # After a CUDA fault, only a new process can draft again.
+            logger.exception("The drafter failed")
+            self._failure = error
+        self._listener.close()
         for key in list(self._selector.get_map().values()):
             if key.data:
                 self._drop(key.data)
         self._selector.close()
-        self._listener.close()
+
+    def _poll(self) -> None:
+        self._polled_at = time.monotonic()
+        waiting: dict[Connection, Accepted] = {}
+        for key, _ in self._selector.select(timeout=0.25):
+            if not key.data:
+                self._accept()
+                continue
+            with self._guarded(key.data):
+                if message := self._read(key.data):
+                    waiting[key.data] = message
+        if waiting:
+            self._answer(waiting)
+        for connection, deadline in list(self._strangers.items()):
+            if time.monotonic() > deadline:
+                self._drop(connection)
 
     def _accept(self) -> None:
         try:
@@ -78,15 +96,14 @@ class DraftServer:
         self._selector.register(connection.socket, selectors.EVENT_READ, connection)
 
     @contextmanager
-    def _guarded(self, *connections: Connection) -> Iterator[None]:
-        """Whatever goes wrong ends these connections alone; their targets will open others."""
+    def _guarded(self, connection: Connection) -> Iterator[None]:
+        """Whatever goes wrong ends this connection alone; its target will open another."""
         try:
             yield
         except Exception as error:
-            if not isinstance(error, OSError) and connections[0] not in self._strangers:
+            if not isinstance(error, OSError) and connection not in self._strangers:
                 logger.warning("Closing a link whose message could not be answered: %r", error)
-            for connection in connections:
-                self._drop(connection)
+            self._drop(connection)
 
     def _read(self, connection: Connection) -> Accepted | None:
         connection.pump()
@@ -100,11 +117,12 @@ class DraftServer:
         return None if frame is None else self.engine.accept(connection, decode(_REQUEST, frame))
 
     def _answer(self, waiting: dict[Connection, Accepted]) -> None:
-        """All that has arrived, from however many targets, is one batch."""
-        replies = []
-        with self._guarded(*waiting):
-            replies = self.engine.answer(list(waiting.values()))
-        for connection, reply in zip(waiting, replies, strict=False):
+        """All that has arrived, from however many targets, is one batch.
+
+        Each message has been found sound, so an error here is the drafter's own, and ends it.
+        """
+        replies = self.engine.answer(list(waiting.values()))
+        for connection, reply in zip(waiting, replies, strict=True):
             with self._guarded(connection):
                 self._send(connection, reply)
 
