@@ -114,7 +114,11 @@ def test_gpu_configs_are_placed_as_intended(tmp_path, name, machines, targets, d
             assert [ids.index(each["node"]) for each in pools["drafters"]] == drafters
             engines = pools["targets"] + pools["drafters"]
             cards = {(each["node"], gpu) for each in engines for gpu in each["gpus"]}
-            assert len(cards) == len(engines)
+            assert len(cards) == sum(ranks for _, ranks in targets) + len(drafters)
+            for own in (each["gpus"] for each in pools["targets"] if len(each["gpus"]) > 1):
+                for rank, gpu in enumerate(own):
+                    said = f"Rank {rank} sees the cards {','.join(own)}, and uses {gpu}"
+                    assert said in cluster.log.read_text()
             assert Traffic(cluster, lambda _: PROMPT, 8).stream(0, {"mode": "tree", "budget": 3})
 
 

@@ -9,8 +9,8 @@ from functools import partial
 from paceline.config import Settings
 from paceline.deployments.calls import Handle, call
 from paceline.deployments.leases import Leases
-from paceline.deployments.ranks import start_rank
-from paceline.deployments.replica import describe, gpu_ids, prepare, replica_id
+from paceline.deployments.ranks import Ranks
+from paceline.deployments.replica import describe, prepare, replica_id
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Unavailable
 from paceline.failover import KEEP_ALIVE_SECONDS, Alive
@@ -32,6 +32,8 @@ class Target:
         drafters: Handle | None,
     ) -> None:
         prepare()
+        ranks = Ranks(settings.tensor_parallel_size, gpu_share)
+        await ranks.share_cards()
         # Here, so that the processes that only bind this class never load torch.
         from paceline.engines import load_colocated, load_target
         from paceline.service import TargetService
@@ -39,15 +41,14 @@ class Target:
 
         self._router = router
         self._leases = Leases(drafters) if drafters else None
-        launch = partial(start_rank, gpu_share)
         if self._leases:
-            engine, drafter = load_target(settings, models, gpu_share, launch), None
+            engine, drafter = load_target(settings, models, gpu_share, ranks.launch), None
             self._linking = asyncio.create_task(self._link_first(self._leases))
         else:
-            engine, drafter = load_colocated(settings, models, gpu_share, launch)
+            engine, drafter = load_colocated(settings, models, gpu_share, ranks.launch)
         self._place = {
             "rank_pids": [os.getpid(), *engine.verifier.follower_pids],
-            "gpus": gpu_ids(),
+            "gpus": ranks.cards,
             "max_model_len": engine.model.positions,
         }
         self._collected_at = 0.0
