@@ -55,13 +55,15 @@ class Pair:
     """Whether the drafter has DSpark's Markov and confidence heads."""
     layers: int | None = None
     """Fewer than the published number, at the same widths."""
+    vocab_size: int | None = None
     device: str = DEVICE.type
 
     @property
     def keys(self) -> dict[str, Any]:
         toy = _TOY | (_TOY_HYBRID if self.q4_k_m else {})
-        fewer = {"num_hidden_layers": self.layers} if self.layers else {}
-        return PUBLISHED[self.name] | (toy if self.toy else fewer)
+        fewer = {"num_hidden_layers": self.layers, "vocab_size": self.vocab_size}
+        changes = toy if self.toy else {name: size for name, size in fewer.items() if size}
+        return PUBLISHED[self.name] | changes
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -123,6 +125,8 @@ def _stock_type(name: str) -> Type:
 
 
 def _random(name: str, shape: Shape, device: str) -> Matrix:
+    if device == "meta":
+        return torch.empty(shape, device=device, dtype=torch.bfloat16)
     if len(shape) == 1:
         return torch.full(shape, -0.1 if name.endswith("decay") else 1.0, device=device)
     return torch.randn(shape, device=device, dtype=DTYPE).mul_(shape[-1] ** -0.5)

@@ -54,7 +54,7 @@ class Card(TorchFunctionMode):
         # Numbered by its architecture, so that nothing cached for one card serves another.
         self.device, self._backing = torch.device("cuda", architecture), torch.device(backing)
         self.clock = Clock()
-        self.captures = 0
+        self.captures, self._overhead = 0, 0.0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -64,6 +64,7 @@ class Card(TorchFunctionMode):
             patch.object(Graphs, "_capture", self.capture),
             self,
         ):
+            self._overhead = min(self._time_a_call() for _ in range(5))
             yield
 
     def capture(self, step: Callable[[], T]) -> Callable[[], T]:
@@ -81,7 +82,14 @@ class Card(TorchFunctionMode):
         try:
             return self._call(function, arguments, dict(options or {}))
         finally:
-            self.clock.start()
+            self.clock.start(after=self._overhead)
+
+    def _time_a_call(self) -> float:
+        """What it costs to get here and back, which a real card would not."""
+        tensor, began = torch.empty(0, device=self.device), self.clock.host
+        for _ in range(100):
+            tensor.dim()
+        return (self.clock.host - began) / 100
 
     def _call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
         name, given = function.__name__, list(tensors_in((*arguments, *options.values())))
@@ -111,7 +119,7 @@ class Card(TorchFunctionMode):
             and any(tensor.dim() and not on for tensor, on in zip(given, there, strict=True))
         ):
             raise RuntimeError(f"{name} mixes the host's memory with the card's")
-        if asked is not None:
+        if asked is not None and torch.device(asked).type == "cuda":
             options["device"] = self._backing
         result = function(*arguments, **options)
         fresh = [_mark(tensor, "on_card") for tensor in tensors_in([result])]

@@ -17,12 +17,12 @@ class Clock:
         self._now = self._background_free_at = 0.0
         self._since = time.thread_time()
 
-    def start(self) -> None:
-        self._since = time.thread_time()
+    def start(self, after: float = 0.0) -> None:
+        self._since = time.thread_time() + after
 
     def stop(self) -> None:
         since, self._since = self._since, time.thread_time()
-        self.spend(self._since - since)
+        self.spend(max(0.0, self._since - since))
 
     def spend(self, seconds: float) -> None:
         if not self.held:
