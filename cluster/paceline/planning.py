@@ -29,6 +29,8 @@ class Plan:
     placement: str
     weight_bytes: int
     """The target's, over all its cards."""
+    weight_types: Mapping[str, str]
+    """For each type that its matrices are stored in, the one that a card holds them in."""
     cache_tokens: int = 0
     max_model_len: int = 0
     max_num_seqs: int = 0
@@ -56,6 +58,7 @@ class Setup:
         shard = open_shard(settings, models.open_target(), rank=0)
         backend = target_backend(settings, shard.config.stack, share, card)
         weight_bytes = settings.tensor_parallel_size * sizing.target_bytes(shard, backend)
+        given = settings.placement, weight_bytes, sizing.held_types(shard.weights, backend)
         drafter_uses = {}
         try:
             capacity = target_blueprint(settings, models, share, card, colocated).capacity
@@ -64,9 +67,9 @@ class Setup:
                 cache = {"the drafter's cache": pages * drafter.footprint.page_bytes}
                 drafter_uses = {**drafter.footprint.needs, **cache}
         except NoRoom as refusal:
-            return Plan(False, settings.placement, weight_bytes, reason=refusal.args[0])
+            return Plan(False, *given, reason=refusal.args[0])
         return Plan(
-            *(True, settings.placement, weight_bytes),
+            *(True, *given),
             *(capacity.pages * PAGE_SIZE, capacity.positions, capacity.seats),
             *(capacity.uses, drafter_uses, capacity.host_bytes),
         )
@@ -81,7 +84,10 @@ class Setup:
                         found[options] = plan
                     if plan.cache_tokens >= enough:
                         break
-        return found
+        if found or self.models.weights == (least := _SMALLER_FORMATS[-1]):
+            return found
+        further = self._stored_as(least).remedies()
+        return {f"--weights {least} {options}": plan for options, plan in further.items()}
 
     def _changes(self) -> Iterator[list[tuple[str, "Setup"]]]:
         settings, models = self.settings, self.models
@@ -94,10 +100,7 @@ class Setup:
                 yield [("--placement colocated", self._with(placement="colocated"))]
             lookup = replace(models, drafter=None, lookup=True, taps=())
             yield [("--drafter lookup", replace(self, models=lookup))]
-        yield [
-            (f"--weights {each}", replace(self, models=replace(models, weights=each)))
-            for each in _SMALLER_FORMATS
-        ]
+        yield from ([(f"--weights {each}", self._stored_as(each))] for each in _SMALLER_FORMATS)
         yield list(self._more_cards())
         yield [(f"--gpu-memory {gib}", replace(self, memory=gib * 2**30)) for gib in _CARD_GIB]
 
@@ -106,6 +109,9 @@ class Setup:
             gpus = max(self.gpus, ranks * self.settings.targets)
             setup = replace(self._with(tensor_parallel_size=ranks), gpus=gpus)
             yield f"--gpus {gpus} --tensor-parallel-size {ranks}", setup
+
+    def _stored_as(self, weights: str) -> "Setup":
+        return replace(self, models=replace(self.models, weights=weights))
 
     def _with(self, **changes: Any) -> "Setup":
         return replace(self, settings=self.settings.model_copy(update=changes))

@@ -71,6 +71,13 @@ def lendable(
     return {name for name in names if name not in drafter.weights}
 
 
+def held_types(weights: Weights, backend: Backend) -> dict[str, str]:
+    """For each type that matrices are stored in, the one that the back end holds them in."""
+    dtype = str(backend.dtype).removeprefix("torch.")
+    matrices = (each for name, each in weights.stored.items() if not _in_float32(name, each))
+    return {each.type: _blocks(each, backend) or dtype for each in matrices}
+
+
 def position_bytes(stack: Stack) -> int:
     """Of the rotary tables, for each position."""
     rotated = {layer.rope: layer.rope.rotated(layer.head_dim) for layer in stack.attentions}
@@ -102,10 +109,14 @@ def _blocks(stored: Stored, backend: Backend, looked_up: bool = False) -> str | 
     return "Q8_0" if rounded else None
 
 
+def _in_float32(name: str, stored: Stored) -> bool:
+    return len(stored.shape) == 1 or bool(IN_FLOAT32.search(name))
+
+
 def _own_bytes(weights: Weights, backend: Backend) -> int:
     return sum(
         4 * math.prod(stored.shape)
-        if len(stored.shape) == 1 or IN_FLOAT32.search(name)
+        if _in_float32(name, stored)
         else stored_bytes(stored, backend, name in (EMBEDDING, MARKOV_IN) or "_codebook" in name)
         for name, stored in weights.stored.items()
     )

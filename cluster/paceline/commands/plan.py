@@ -48,7 +48,16 @@ def plan(
     made = setup.plan()
     remedies = {} if made.fits else setup.remedies()
     where = f"{gpus} GPU{'s' * (gpus > 1)} of {memory / 2**30:.4g} GiB"
-    message = "\n".join(_fitting(made, where) if made.fits else _misfit(made, where, remedies))
+    types = ", ".join(
+        held if held == stored else f"{stored} held as {held}"
+        for stored, held in made.weight_types.items()
+    )
+    lines = (
+        f"It {'fits' if made.fits else 'does not fit'} {where}, with {made.placement} placement.",
+        f"The target's weights take {made.weight_bytes / 2**30:.2f} GiB ({types}).",
+        *(_uses(made) if made.fits else _advice(made, remedies)),
+    )
+    message = "\n".join(lines)
     if as_json:
         others = {options: each.cache_tokens for options, each in remedies.items()}
         given = {"gpus": gpus, "gpu_memory_bytes": memory}
@@ -57,8 +66,7 @@ def plan(
         print(message)
 
 
-def _fitting(made: "Plan", where: str) -> Iterator[str]:
-    yield f"It fits {where}, with {made.placement} placement."
+def _uses(made: "Plan") -> Iterator[str]:
     yield f"A target has {_offer(made)}."
     for title, uses in (
         ("On its card, or the first of them:", made.card_bytes),
@@ -70,11 +78,10 @@ def _fitting(made: "Plan", where: str) -> Iterator[str]:
             yield from (f"{size / 2**30:8.2f} GiB  {use}" for use, size in uses.items())
 
 
-def _misfit(made: "Plan", where: str, remedies: Mapping[str, "Plan"]) -> Iterator[str]:
-    yield f"It does not fit {where}, with {made.placement} placement."
+def _advice(made: "Plan", remedies: Mapping[str, "Plan"]) -> Iterator[str]:
     yield f"{made.reason}."
     if not remedies:
-        yield "No one change would do: try smaller --weights together with more or larger cards."
+        yield "Try more cards together with larger ones."
         return
     yield "It would fit with any one of these:"
     width = max(map(len, remedies))

@@ -55,6 +55,8 @@ def absent(name: str, shape: Shape, kind: str) -> "Matrix":
 
 def weights_in(form: str, source: Path, shapes: Shapes, layers: int, make: Maker) -> Weights:
     """A reduced vocabulary is the target's first tokens."""
+    if any(math.prod(shape) >= 2**63 for shape in shapes.values()):
+        raise PacelineError(f"{source} describes a tensor that is too large for any file")
     head, stored = HEAD if HEAD in shapes else EMBEDDING, {}
     for name, shape in shapes.items():
         if name == "d2t":

@@ -57,9 +57,11 @@ def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization |
     found = parse(Quantization, config["quantization_config"], source)
     kind = found.quant_method, found.format
     if kind[0] not in ("fp8", "fbgemm_fp8") and kind != ("compressed-tensors", "float-quantized"):
+        method = " ".join(filter(None, kind))
+        fault = f"is for {method}" if method else "lacks quant_method"
         raise PacelineError(
-            f"{source}: quantization_config is for {' '.join(filter(None, kind)) or 'no method'}, "
-            "and only FP8 is supported. Use an FP8 or unquantised checkpoint, or a GGUF file"
+            f"{source}: quantization_config {fault}, and only FP8 is supported, as quant_method "
+            "fp8, fbgemm_fp8 or compressed-tensors. Use that, an unquantised checkpoint or GGUF"
         )
     return found
 
