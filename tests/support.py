@@ -17,7 +17,9 @@ from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.block import BlockDrafter
+from paceline_workers.drafter.context import Context
 from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.ranking import Wanted
 from paceline_workers.link.messages import Draft, DraftReply
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
@@ -99,6 +101,13 @@ def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None, **
     return BlockDrafter(DFlashModel(checkpoint, target, on or backend(), positions, pages))
 
 
+def wanted(drafter, features, anchor, ask, context=None):
+    """A request for a block after these further features."""
+    context = context or Context()
+    drafter.contexts.extend([(context, len(features))], [features])
+    return Wanted(context, anchor, ask)
+
+
 def drafter_engine(ref=DSPARK, lookup=False, **options):
     return DrafterEngine(block_drafter(ref, **options), lookup)
 
@@ -148,7 +157,7 @@ class ReplayLink:
     In a tree it puts a wrong sibling before the right path, so that kept rows must be moved.
     """
 
-    alive = True
+    alive = local = True
 
     def __init__(self, text):
         self.text, self.seen, self.reply = list(text), {}, None

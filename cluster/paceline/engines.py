@@ -32,7 +32,7 @@ from paceline_workers.models.target import TargetModel
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.parallel import Followers, Launch, ParallelVerifier, follow
-from paceline_workers.target.verifier import Verifier
+from paceline_workers.target.verifier import Verifier, Verifies
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +103,9 @@ def _load_target(
             "max_model_len is %d, the longest context that fits in memory. The model allows %d",
             *(capacity.positions, models.max_model_len),
         )
+    followers = None
     if (ranks := settings.tensor_parallel_size) == 1:
-        verifier = _verifier(settings, models, checkpoint, backend, capacity, None)
+        verifier: Verifies = _verifier(settings, models, checkpoint, backend, capacity, None)
     else:
         own_cards = not launch and backend.device.type != "cpu"
         if own_cards and (cards := torch.cuda.device_count()) < ranks:
@@ -126,7 +127,9 @@ def _load_target(
     )
     page_bytes = verifier.model.memory.page_bytes(backend.dtype.itemsize)
     kept = max_cached(settings, backend, page_bytes, capacity.positions)
-    return TargetEngine(verifier, chunk_rows(settings, backend), kept, capacity.snapshots)
+    return TargetEngine(
+        verifier, chunk_rows(settings, backend), kept, capacity.snapshots, followers
+    )
 
 
 def _load_blocks(
@@ -147,7 +150,7 @@ def _load_blocks(
     )
     # On a CPU it keeps an eighth of what a target does.
     limit = max_cached(settings, backend, 8 * footprint.page_bytes, positions)
-    blocks.pool.max_cached = pages if limit is None else limit
+    blocks.contexts.pool.max_cached = pages if limit is None else limit
     blocks.warm_up()
     logger.info("The drafter runs %s", precision(backend, checkpoint.weights))
     if (known := checkpoint.config.stack.max_position_embeddings) < positions:

@@ -83,7 +83,8 @@ class TargetService:
             on_commits=lambda commits: on_loop(self._deliver, commits),
             on_failure=lambda error: on_loop(self._fail, error),
         )
-        engine.verifier.watch(lambda error: on_loop(self._fail, error))
+        if engine.followers:
+            engine.followers.watch(lambda error: on_loop(self._fail, error))
 
     @property
     def requests(self) -> int:
@@ -176,7 +177,7 @@ class TargetService:
         if self._planning:
             self._planning.cancel()
         self._thread.close()
-        self._engine.verifier.close()
+        self._engine.close()
 
     def _deliver(self, commits: list[Commit]) -> None:
         by_request: dict[str, list[Commit]] = {}

@@ -1,13 +1,12 @@
-"""Steps of a few fixed shapes, each captured once as a CUDA graph and then replayed."""
+"""Steps of a few fixed shapes, each captured once as CUDA graphs and then replayed."""
 
 import gc
 from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
-Outputs = Sequence[Tensor]
-Replay = Callable[[], Outputs]
+T = TypeVar("T")
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
@@ -20,60 +19,41 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def to_host(tensors: Outputs) -> list[Tensor]:
-    """The one place where a step waits for the device."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream().synchronize()
-    return copies
+class Graphs(dict[Hashable, list[Callable[[], T]]], Generic[T]):
+    """For each shape, a function for each stage of its step, to be called in order.
 
-
-class Graphs:
-    """Every step reads the same flat input buffers. Its outputs last until the next step runs.
-
-    Without CUDA a step is simply called again, on the same buffers.
+    Stages read buffers that their owner fills. All share one pool of memory, so their results
+    last until another step runs. Without CUDA a stage is simply called again.
     """
 
-    def __init__(self, buffers: Sequence[Tensor]) -> None:
-        self.buffers = buffers
-        self._replays: dict[Hashable, Replay] = {}
-        if buffers[0].is_cuda:
+    def __init__(self, device: torch.device) -> None:
+        self._on_cuda = device.type == "cuda"
+        if self._on_cuda:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._replays
-
     @torch.inference_mode()
-    def add(self, key: Hashable, step: Replay, padding: Sequence[Tensor]) -> None:
-        """Capturing runs the step, so it gets inputs that are all padding and change nothing."""
-        self._load(padding)
-        self._replays[key] = self._capture(step)
+    def add(self, shape: Hashable, *stages: Callable[[], T]) -> None:
+        """This runs the stages, so the buffers must hold padding alone."""
+        if self._on_cuda:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                for stage in stages:  # Compiles kernels and makes workspaces, as no capture can.
+                    stage()
+        self[shape] = list(map(self._capture, stages))
 
-    @torch.inference_mode()
-    def run(self, key: Hashable, inputs: Sequence[Tensor]) -> Outputs:
-        self._load(inputs)
-        return self._replays[key]()
-
-    def _load(self, inputs: Sequence[Tensor]) -> None:
-        for buffer, values in zip(self.buffers, inputs, strict=False):
-            buffer[: values.numel()].copy_(values.flatten(), non_blocking=True)
-
-    def _capture(self, step: Replay) -> Replay:
-        if not self.buffers[0].is_cuda:
-            return step
+    def _capture(self, stage: Callable[[], T]) -> Callable[[], T]:
+        if not self._on_cuda:
+            return stage
         graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            step()  # Compiles kernels and makes workspaces, which a capture cannot.
         gc.disable()  # A collection that frees another graph would void this capture.
         try:
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                outputs = step()
+                result = stage()
         finally:
             gc.enable()
 
-        def replay() -> Outputs:
+        def replay() -> T:
             graph.replay()
-            return outputs
+            return result
 
         return replay

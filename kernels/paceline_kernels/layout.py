@@ -3,11 +3,13 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from paceline_kernels.transfers import upload, words
 
 PAGE_SIZE = 16
 MAX_TREE_ROWS = 256
@@ -70,18 +72,35 @@ def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
     return [pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE for index in indices]
 
 
-def _walk(parents: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+class Tree(NamedTuple):
     """Each row's depth, and when a depth-first walk enters and leaves it."""
+
+    depths: "array[int]"
+    enters: "array[int]"
+    exits: "array[int]"
+    parents: "array[int]"
+
+
+def tree_of(parents: Sequence[int]) -> Tree:
+    return _tree_of(parents if isinstance(parents, range) else tuple(parents))
+
+
+@lru_cache(256)
+def _tree_of(parents: Sequence[int]) -> Tree:
     rows = len(parents)
-    sizes, depths, enters, taken = [1] * rows, [0] * rows, [0] * rows, [1] * rows
+    if parents == chain(rows):
+        depths = array("i", range(rows))
+        return Tree(depths, depths, array("i", [rows]) * rows, array("i", parents))
+    sizes, levels, enters, taken = [1] * rows, [0] * rows, [0] * rows, [1] * rows
     for row in range(rows - 1, 0, -1):
         sizes[parents[row]] += sizes[row]
     for row in range(1, rows):
         parent = parents[row]
-        depths[row] = depths[parent] + 1
+        levels[row] = levels[parent] + 1
         enters[row] = enters[parent] + taken[parent]
         taken[parent] += sizes[row]
-    return depths, enters, [enter + size for enter, size in zip(enters, sizes, strict=True)]
+    exits = [enter + size for enter, size in zip(enters, sizes, strict=True)]
+    return Tree(*(array("i", column) for column in (levels, enters, exits, parents)))
 
 
 class ByRow(NamedTuple):
@@ -115,38 +134,58 @@ class Layout:
         self, segments: Sequence[Segment], device: torch.device, rows: int = 0, count: int = 0
     ) -> None:
         """Padded to `rows` with rows whose slot is -1, and to `count` with empty segments."""
-        self.segments = segments
-        positions, slots, enters, exits, parents, tables = (array("i") for _ in range(6))
-        starts, table_starts = array("i", [0]), array("i", [0])
+        self.segments, self.device = segments, device
+        positions: list[int] = []
+        slots: list[int] = []
+        enters, exits, parents, tables = array("i"), array("i"), array("i"), array("i")
+        starts, table_starts = [0], [0]
+        self.longest = self.table_width = 0
         self.unsettled_rows = 0
         """How many leading rows it takes to cover every segment that is not settled."""
         for segment in segments:
-            depths, entered, left = _walk(segment.parents)
-            positions.extend([segment.cached + depth for depth in depths])
-            slots.extend(slots_of(segment.pages, range(segment.cached, segment.cached + len(left))))
-            enters.extend(entered)
-            exits.extend(left)
-            parents.extend(segment.parents)
-            tables.extend(segment.pages)
+            tree, cached, pages = tree_of(segment.parents), segment.cached, segment.pages
+            positions += [cached + depth for depth in tree.depths]
+            slots += slots_of(pages, range(cached, cached + len(tree.depths)))
+            enters += tree.enters
+            exits += tree.exits
+            parents += tree.parents
+            tables.extend(pages)
             starts.append(len(slots))
             table_starts.append(len(tables))
+            self.longest = max(self.longest, len(tree.depths))
+            self.table_width = max(self.table_width, len(pages))
             self.unsettled_rows = self.unsettled_rows if segment.settled else len(slots)
         self.rows, self.count = max(rows, len(slots)), max(count, len(segments))
-        self.longest = max((len(segment.parents) for segment in segments), default=0)
-        self.table_width = max((len(segment.pages) for segment in segments), default=0)
-        self.last_position, self.last_page = max(positions, default=0), max(tables, default=0)
-        self.row_starts, self.row_positions = starts.tolist(), positions
+        self.row_starts, self.row_positions, self._tables = starts, positions, tables
 
-        packed, empty = array("i"), self.count - len(segments)
-        for column, filler in ((positions, 0), (slots, -1), (enters, 0), (exits, 0), (parents, 0)):
-            packed += column + array("i", [filler]) * (self.rows - len(column))
-        packed += starts + starts[-1:] * empty
-        packed.extend([segment.cached for segment in segments] + [0] * empty)
-        packed.extend([segment.seat for segment in segments] + [0] * empty)
-        packed.extend([segment.settled for segment in segments] + [1] * empty)
-        packed += table_starts + table_starts[-1:] * empty + tables
-        self.packed = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
+        spare, empty = self.rows - len(slots), self.count - len(segments)
+        self.words = array("i", positions + [0] * spare + slots + [-1] * spare)
+        """What `packed` holds, on the host."""
+        filler = array("i", [0]) * spare
+        self.words += enters + filler + exits + filler + parents + filler
+        self.words.fromlist(
+            [
+                *starts + starts[-1:] * empty,
+                *[segment.cached for segment in segments] + [0] * empty,
+                *[segment.seat for segment in segments] + [0] * empty,
+                *[segment.settled for segment in segments] + [1] * empty,
+                *table_starts + table_starts[-1:] * empty,
+            ]
+        )
+        self.words += tables
         self._ringed: Layout | None = None
+
+    @cached_property
+    def packed(self) -> Tensor:
+        return upload(words(self.words), self.device)
+
+    @cached_property
+    def last_position(self) -> int:
+        return max(self.row_positions, default=0)
+
+    @cached_property
+    def last_page(self) -> int:
+        return max(self._tables, default=0)
 
     @staticmethod
     def capacity(rows: int, count: int, pages: int) -> int:
@@ -172,15 +211,14 @@ class Layout:
 
     @cached_property
     def chains_only(self) -> bool:
-        return all(
-            each.depth(len(each.parents) - 1) == len(each.parents) - 1 for each in self.segments
-        )
+        trees = (tree_of(each.parents) for each in self.segments)
+        return all(tree.depths[-1] == len(tree.depths) - 1 for tree in trees)
 
     def in_rings(self, size: int) -> "Layout":
         """As sliding layers see it."""
         if self._ringed is None:
             segments = [segment.in_ring(size) for segment in self.segments]
-            self._ringed = Layout(segments, self.packed.device, self.rows, self.count)
+            self._ringed = Layout(segments, self.device, self.rows, self.count)
         return self._ringed
 
     def rows_of(self, segment: int) -> slice:
@@ -193,14 +231,24 @@ class Layout:
         return (enters <= enters[:, None]) & (enters[:, None] < exits)
 
 
+class Shape(NamedTuple):
+    """Bounds on the layouts that one graph serves."""
+
+    rows: int
+    segments: int
+    longest: int
+    """The most rows in a segment. Segments of one row must be settled."""
+
+
 class StaticLayout(Layout):
     """Whatever padded layout lies in a buffer. Of that the host knows only the bounds."""
 
     chains_only = False
 
     def __init__(
-        self, packed: Tensor, rows: int, count: int, table_width: int, ringed: Tensor | None = None
+        self, packed: Tensor, shape: Shape, table_width: int, ringed: Tensor | None = None
     ) -> None:
-        self.packed, self.rows, self.count, self.table_width = packed, rows, count, table_width
-        self.longest, self.unsettled_rows = rows, rows if rows > 1 else 0
-        self._ringed = None if ringed is None else StaticLayout(ringed, rows, count, table_width)
+        self.packed, self.table_width = packed, table_width
+        self.rows, self.count, self.longest = shape
+        self.unsettled_rows = shape.rows if shape.longest > 1 else 0
+        self._ringed = None if ringed is None else StaticLayout(ringed, shape, table_width)

@@ -7,24 +7,31 @@ however its positions are grouped into rounds and batches, and a drafter can kno
 import hashlib
 import struct
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
 _ROW = struct.Struct("<Qf")
+NOISE_WORDS = _ROW.size // 4
 
 
+@lru_cache(2**14)  # A position is drafted and verified in several rounds.
 def noise_key(seed: int, position: int, choice: int = 0) -> int:
     """The 64 bits that fix all the noise for one position of one completion."""
     counter = struct.pack("<QII", seed % 2**64, choice, position)
     return int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")
 
 
-def pack_noise(rows: Iterable[tuple[int, float]]) -> Tensor:
-    """A key and a scale for each row, as the bits of int32 [rows, 3]."""
-    data = bytearray(b"".join(_ROW.pack(*row) for row in rows))
-    return torch.frombuffer(data, dtype=torch.int32).view(-1, 3)
+def pack_noise(keys: Iterable[int], scale: float) -> bytes:
+    """A key and a scale for each row."""
+    return b"".join([_ROW.pack(key, scale) for key in keys])
+
+
+def noise_rows(packed: bytes) -> Tensor:
+    """As operators take it: the bits of int32 [rows, NOISE_WORDS]."""
+    return torch.frombuffer(bytearray(packed), dtype=torch.int32).view(-1, NOISE_WORDS)
 
 
 def unpack_noise(packed: Tensor) -> list[tuple[int, float]]:

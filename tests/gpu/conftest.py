@@ -25,6 +25,7 @@ class Recording(TorchDispatchMode):
         self.calls.append((function, arguments, options or {}, results))
         return results
 
+    @torch.inference_mode()
     def replay(self):
         for function, arguments, options, results in self.calls:
             fresh = function(*arguments, **options)

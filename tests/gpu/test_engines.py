@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_workers.checkpoints.targets import open_target
-from paceline_workers.drafter.block import Context
 from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.tree import grow_tree
@@ -102,9 +101,11 @@ def test_the_beam_grows_the_trees_that_the_host_does(case, graphs):
         DeviceDrafter(drafter_of(case, triton()).model, graphs),
         drafter_of(case, REFERENCE),
     ):
-        contexts = [Context() for _ in asks]
-        drafter.extend([(context, features[: 13 - n]) for n, context in enumerate(contexts)])
-        sources = drafter.run(list(zip(contexts, GREEDY, asks, strict=False)))
+        requests = [
+            support.wanted(drafter, features[: 13 - n], GREEDY[n], ask)
+            for n, ask in enumerate(asks)
+        ]
+        sources = [lambda path, _, each=each: each.guesses(path) for each in drafter.run(requests)]
         trees.append(list(map(grow_tree, sources, asks)))
     assert trees[0] == trees[1]
 
@@ -160,11 +161,11 @@ def test_the_link_between_two_processes():
     process.join()
 
 
-@pytest.mark.parametrize("penalty", [0, 2], ids=["replayed", "launched"])
-def test_log_probabilities_and_penalties(penalty):
-    request = Request("a", PROMPT, 4, Sampling(presence_penalty=penalty), logprobs=0)
+@pytest.mark.parametrize("graphs", [True, False])
+def test_log_probabilities_and_penalties(graphs):
+    request = Request("a", PROMPT, 4, Sampling(presence_penalty=2), logprobs=0)
     plain = run(support.target_engine(()), request)
     link = support.ReplayLink(PROMPT + tokens_of(plain) * 2)
-    drafted = run(engine_of(support.tiny_target()), request, support.tree(3), link)
+    drafted = run(engine_of(support.tiny_target(), (), graphs), request, support.tree(3), link)
     ours, theirs = ([s.chosen for c in commits for s in c.logprobs] for commits in (drafted, plain))
     assert (len(ours), ours) == (4, pytest.approx(theirs, abs=1e-3))

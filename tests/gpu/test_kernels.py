@@ -3,14 +3,10 @@
 import pytest
 import torch
 
-from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.noise import noise_key, pack_noise
 from paceline_kernels.quantized import KERNEL_TYPES
 from tests.gpu.device import DEVICE, HALF, REFERENCE, close, triton
 from tests.kernels.cases import (
-    BIG_TREE,
     ROUTINGS,
-    TREE,
     mix,
     random,
     random_blocks,
@@ -60,43 +56,3 @@ def test_embedding(kind):
 def test_experts(routing, scores):
     dtype = HALF if scores == 8 else torch.float32
     close(mix(triton(dtype), routing, scores), mix(REFERENCE, routing, scores), dtype)
-
-
-def test_noise_and_choice():
-    logits, ids = 3 * random(4, 5003), torch.arange(5003, dtype=torch.int32) * 3
-    logits[0, [4100, 4500]] = 20  # The first of a tie wins.
-    noise = pack_noise((noise_key(row, 9), scale) for row, scale in enumerate([0, 0.8, 2, 50]))
-    floors = torch.tensor([0, -torch.inf, 5, 9])
-    there = [x.to(DEVICE) for x in (logits, noise)]
-    close(
-        triton().add_noise_to_rows(*there, ids.to(DEVICE)),
-        REFERENCE.add_noise_to_rows(logits, noise, ids),
-    )
-    assert (
-        triton().choose(*there, floors.to(DEVICE)).tolist()
-        == REFERENCE.choose(logits, noise, floors).tolist()
-    )
-    assert triton().choose(*there).tolist() == REFERENCE.choose(logits, noise).tolist()
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_walk_and_compaction(seed):
-    segments = [
-        Segment([3, 0, 5, 6], 14, BIG_TREE),
-        Segment([1], 2, TREE),
-        Segment([2], 3, chain(4), 0, True),
-    ]
-    generator = torch.Generator().manual_seed(seed)
-    tokens, chosen = torch.randperm(50, generator=generator).int(), torch.full([50], 99).int()
-    for first, segment in zip((0, 37), segments, strict=False):
-        path = segment.path_to(len(segment.parents) - 1 - 4 * seed)
-        chosen[[first + node for node in path[:-1]]] = tokens[[first + node for node in path[1:]]]
-    results = []
-    for backend in (triton(), REFERENCE):
-        layout, cache = Layout(segments, backend.device), backend.cache(2, 7, 3, 20)
-        cache.keys.copy_(random(2, 7, 3, 16, 20)), cache.values.copy_(-cache.keys)
-        leaves = backend.walk(layout, tokens.to(backend.device), chosen.to(backend.device))
-        backend.compact(cache, layout, leaves)
-        assert leaves.tolist() == [36 - 4 * seed, 8 - 4 * seed, 3]
-        results.append(torch.stack([cache.keys, cache.values]).cpu())
-    assert torch.equal(*results)

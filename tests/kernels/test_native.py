@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from torch.testing import assert_close
 
 from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.noise import noise_key
+from paceline_kernels.noise import noise_key, noise_rows, pack_noise
 from paceline_kernels.quantized import KERNEL_TYPES
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
 from paceline_kernels.select import has_native_core
@@ -159,10 +159,9 @@ def test_sampling_operators(isa, count):
         noisy = native.add_noise(logits, key, 0.8, ids)
         assert_close(noisy, reference.add_noise(logits, key, 0.8, ids), atol=1e-5, rtol=0)
     assert native.argmax(logits) == reference.argmax(logits)
+    rows, noise = (
+        torch.stack([logits, -logits]),
+        noise_rows(pack_noise([0], 0) + pack_noise([key], 1)),
+    )
     for k in (1, 8, 100):
-        (indices, values), expected = (
-            native.top_log_probs(logits, k),
-            reference.top_log_probs(logits, k),
-        )
-        assert indices == expected[0]
-        assert values == pytest.approx(expected[1], abs=1e-4)
+        assert_close(native.rank(rows, noise, k), reference.rank(rows, noise, k), atol=1e-4, rtol=0)

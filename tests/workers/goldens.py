@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment
-from paceline_workers.drafter.block import Context
+from paceline_workers.drafter.context import Context
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
@@ -20,6 +20,7 @@ from tests.support import (
     run,
     target_engine,
     tokens_of,
+    wanted,
 )
 
 
@@ -39,13 +40,14 @@ def check_numbers(drafter, case):
     assert resolved | {"taps": list(config.taps)} == expected["resolved"]
 
     for index, step in enumerate(expected["steps"]):
-        drafter.extend([(context, tensors["features"][context.length : step["start"]])])
+        features = tensors["features"][context.length : step["start"]]
+        request = wanted(drafter, features, step["anchor"], Ask(False, 99, 99, (), 0, 0), context)
         rows = Segment(context.pages, context.length, range(-1, config.block_size - 1))
         (hidden,) = model.forward(
             torch.tensor([step["anchor"]]), Layout([rows], torch.device("cpu"))
         )
         close(hidden, tensors[f"step{index}.hidden"])
-        (block,) = drafter.run([(context, step["anchor"], Ask(False, 99, 99, (), 0, 0))])
+        (block,) = drafter.run([request])
         for depth in range(config.num_drafts):
             path = tuple(step["draft_tokens"][:depth])
             close(block.node(path).base_logits[0], tensors[f"step{index}.base_logits"][depth])

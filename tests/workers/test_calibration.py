@@ -1,14 +1,13 @@
-import math
 import random
 
 import pytest
 
 from paceline_workers.drafter.calibration import Calibration, evidence
-from paceline_workers.drafter.tree import Guess
+from paceline_workers.drafter.tree import Guesses
 
 
 def seen(chance, confidence=None):
-    return evidence([Guess(1, math.log(chance))], confidence)
+    return evidence(Guesses([1], [chance]), confidence)
 
 
 def test_an_overconfident_drafter_is_marked_down():
@@ -17,8 +16,8 @@ def test_an_overconfident_drafter_is_marked_down():
     for _ in range(2000):
         calibration.learn(seen(0.9), chance.random() < 0.4)
     assert calibration.chance(seen(0.9)) == pytest.approx(0.4, abs=0.1)
-    guesses = calibration.apply([Guess(1, math.log(0.9)), Guess(2, math.log(0.08))], seen(0.9))
-    assert guesses[1].log_chance < guesses[0].log_chance < math.log(0.5)
+    guesses = calibration.apply(Guesses([1, 2], [0.9, 0.08]), seen(0.9))
+    assert guesses.chances[1] < guesses.chances[0] < 0.5
 
 
 def test_a_confidence_head_that_knows_better_is_believed():

@@ -1,15 +1,14 @@
 """Lookup, prices, batching, and a drafter that runs out of room."""
 
-import math
-
+import torch
 from hypothesis import given, strategies
 
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.lookup import MAX_MATCH, Lookup
-from paceline_workers.drafter.tree import Guess, grow_tree
+from paceline_workers.drafter.tree import Guesses, grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, DraftRequest, Update
-from paceline_workers.requests import Request
+from paceline_workers.requests import Plan, Request
 from tests.support import (
     GREEDY,
     PROMPT,
@@ -25,9 +24,9 @@ from tests.support import (
 
 
 def look_up(tokens, branching, budget):
-    update = Update("a", tokens, b"", Ask(branching, budget, 99, (), 0, 0))
+    update = Update("a", tokens, 0, Ask(branching, budget, 99, (), 0, 0))
     engine = DrafterEngine(None, lookup=True)
-    (reply,) = engine.answer([engine.accept(0, DraftRequest(1, [], [update], "float32"))])
+    (reply,) = engine.answer([engine.accept(0, DraftRequest(1, [], [update]))])
     return reply.drafts["a"]
 
 
@@ -71,15 +70,14 @@ def test_lookup_matches_a_plain_search(tokens, split):
 def test_lookup_adds_to_a_learned_drafter():
     lookup = Lookup()
     lookup.extend([*range(20), 77, *range(20)])
-    learned = [Guess(5, math.log(0.3)), Guess(6, math.log(0.2))]
-    guesses = lookup.guesses((), 0, learned)
-    assert [guess.token for guess in guesses] == [77, 5, 6]
-    assert sum(math.exp(guess.log_chance) for guess in guesses) < 1
+    guesses = lookup.guesses((), 0, Guesses([5, 6], [0.3, 0.2]))
+    assert guesses.tokens == [77, 5, 6]
+    assert sum(guesses.chances) < 1
 
 
 def test_a_tree_grows_only_while_its_nodes_are_worth_their_rows():
     def source(path, min_chance):
-        return [Guess(1, math.log(0.6)), Guess(2, math.log(0.3))]
+        return Guesses([1, 2], [0.6, 0.3])
 
     def grow(*prices):
         return grow_tree(source, Ask(True, len(prices), 9, prices, 0, 0))
@@ -87,6 +85,18 @@ def test_a_tree_grows_only_while_its_nodes_are_worth_their_rows():
     assert grow(0.7, 0.7).tokens == []
     assert grow(0.1, 0.1, 0.25, 0.25, 0.25) == ([1, 1, 2], [-1, 0, 1, 0])
     assert grow(0.1, 0.1, 0.35, 0.35) == ([1, 1], [-1, 0, 1])
+
+
+def test_a_confidence_head_ends_a_chain_that_is_not_worth_its_price():
+    def first_draft(confidence):
+        drafter = drafter_engine()
+        drafter.blocks.model.head.confidence = lambda node: torch.tensor(confidence)
+        drafter._greedy.chance = lambda seen: 0.99
+        plan = Plan("chain", 3, (0.2,) * 3)
+        commits = run(target_engine(), Request("a", PROMPT, 8), plan, LocalLink(drafter))
+        return rounds_of(commits)[0].tokens
+
+    assert [len(first_draft(confidence)) for confidence in (0.19, 0.21)] == [0, 3]
 
 
 def test_one_drafter_keeps_two_targets_apart():
@@ -99,7 +109,7 @@ def test_one_drafter_keeps_two_targets_apart():
         rounds_of(run(engines[0], Request("a", PROMPT, 40), tree(7), LocalLink(drafter))) == alone
     )
     other.close()
-    assert (drafter.requests, drafter.blocks.pool.used) == (0, 0)
+    assert (drafter.requests, drafter.blocks.contexts.pool.used) == (0, 0)
 
 
 def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():

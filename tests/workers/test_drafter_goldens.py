@@ -9,8 +9,7 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.drafters.writer import write_gguf
 from paceline_workers.checkpoints.overrides import Overrides
-from paceline_workers.drafter.block import Context
-from paceline_workers.drafter.tree import Guess, grow_tree
+from paceline_workers.drafter.tree import Guesses, grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.requests import Request, Sampling
@@ -29,6 +28,7 @@ from tests.support import (
     target_engine,
     tokens_of,
     tree,
+    wanted,
 )
 from tests.workers.goldens import check_numbers, check_rounds, read
 
@@ -76,7 +76,8 @@ def test_trees_and_samples_keep_the_text(source):
 )
 def test_ddtree_shapes(case):
     logits = load_file(GOLDEN / "ddtree" / "logits.safetensors")[case["logits"]]
-    ranked = [list(map(Guess, *backend().top_log_probs(row, case["budget"]))) for row in logits]
+    columns, values = backend().rank(logits, torch.zeros(len(logits), 3).int(), case["budget"])
+    ranked = list(map(Guesses, columns.tolist(), values.double().exp().tolist()))
     draft = grow_tree(
         lambda path, _: ranked[len(path)], Ask(True, case["budget"], len(logits), (), 0, 0)
     )
@@ -114,10 +115,10 @@ def test_ddtree_rounds(case):
 @pytest.mark.parametrize("case", ["deepspec_dspark_rnn", "domino"])
 def test_each_tree_node_is_scored_given_its_own_path(case):
     """With a recurrent head, it must not matter which other nodes were expanded, if any."""
-    drafter, context = block_drafter(GOLDEN / "drafters" / case), Context()
+    drafter = block_drafter(GOLDEN / "drafters" / case)
     features = load_file(GOLDEN / "drafters" / case / "expected.safetensors")["features"]
-    drafter.extend([(context, features[:13])])
-    alone, crowded = drafter.run([(context, GREEDY[0], Ask(True, 7, 7, (), 0, 0))] * 2)
+    request = wanted(drafter, features[:13], GREEDY[0], Ask(True, 7, 7, (), 0, 0))
+    alone, crowded = drafter.run([request] * 2)
     for path in [(), (5,), (9,), (9, 6)]:
-        crowded(path, 0)
-    assert crowded((5, 6), 0) == alone((5, 6), 0) != crowded((9, 6), 0)
+        crowded.guesses(path)
+    assert crowded.guesses((5, 6)) == alone.guesses((5, 6)) != crowded.guesses((9, 6))

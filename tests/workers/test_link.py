@@ -7,12 +7,14 @@ import time
 
 import msgpack
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings, strategies
 
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Update
 from paceline_workers.link.server import DraftServer
+from paceline_workers.link.wire import encode
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target import peer
 from tests.support import (
@@ -39,8 +41,8 @@ def server():
     server.close()
 
 
-def frame(payload):
-    return struct.pack(">I", len(payload)) + payload
+def frame(message, payload=b""):
+    return struct.pack(">II", len(message), len(payload)) + message + payload
 
 
 def test_the_socket_gives_the_same_rounds_even_in_pieces(server, monkeypatch):
@@ -57,9 +59,7 @@ def test_a_wrong_ticket_is_turned_away(server):
 
 
 @pytest.mark.parametrize("with_ticket", [False, True])
-@pytest.mark.parametrize(
-    "junk", [frame(b"\xc1"), frame(msgpack.packb([1, 2])), b"\xff\xff\xff\xff"]
-)
+@pytest.mark.parametrize("junk", [frame(b"\xc1"), frame(msgpack.packb([1, 2])), b"\xff" * 8])
 def test_junk_ends_only_its_own_connection(server, with_ticket, junk):
     link = SocketLink(server.lease("target"), 5)
     with socket.create_connection(server.lease("target")[:2], timeout=20) as other:
@@ -162,8 +162,8 @@ def test_an_unsound_draft_is_dropped(draft):
 VALID = DraftRequest(
     1,
     ["z"],
-    [Update("a", [1, 2], bytes(4 * 192), Ask(True, 3, 9, (0.1,), 0.5, 7), 0, "")],
-    "float32",
+    [Update("a", [1, 2], 1, Ask(True, 3, 9, (0.1,), 0.5, 7), 0, "")],
+    torch.zeros(1, 192),
 )
 _scalars = strategies.one_of(
     strategies.none(),
@@ -171,7 +171,9 @@ _scalars = strategies.one_of(
     strategies.sampled_from([-1, 0, 255, 256, 2**31, 2**64 - 1, -(2**63)]),
     strategies.floats(),
     strategies.text(max_size=3),
-    strategies.sampled_from([b"x", b"\xff" * 768, bytes(768 * 600)]),
+    strategies.builds(
+        msgpack.ExtType, strategies.integers(0, 2), strategies.sampled_from([b"", b"\1", b"\xc0"])
+    ),
 )
 _values = strategies.recursive(_scalars, lambda inner: strategies.lists(inner, max_size=3))
 
@@ -187,9 +189,9 @@ def altered(draw, value):
 
 @strategies.composite
 def corrupted(draw):
-    data = bytearray(frame(msgpack.packb(VALID)))
+    data = bytearray(b"".join(encode(VALID)))
     for _ in range(draw(strategies.integers(1, 3))):
-        data[draw(strategies.integers(-30, 20))] = draw(strategies.integers(0, 255))
+        data[draw(strategies.integers(0, 70))] = draw(strategies.integers(0, 255))
     return bytes(data[: draw(strategies.none() | strategies.integers(0, len(data)))])
 
 
@@ -197,13 +199,17 @@ def corrupted(draw):
 @given(
     strategies.binary(max_size=40)
     | corrupted()
-    | altered(VALID).map(lambda message: frame(msgpack.packb(message)))
+    | strategies.builds(
+        frame,
+        altered(VALID._replace(features=msgpack.ExtType(0, b"\xc0"))).map(msgpack.packb),
+        strategies.sampled_from([0, 1, 768, 768 * 600]).map(lambda size: b"\xff" * size),
+    )
 )
 def test_no_bytes_harm_another_connection(server, data):
     bystander = SocketLink(server.lease("target"), 5)
     with socket.create_connection(server.lease("fuzzer")[:2], timeout=20) as other:
         other.sendall(frame(msgpack.packb(server.lease("fuzzer").ticket)))
-        other.recv(5)
+        other.recv(9)
         other.sendall(data)
         bystander.send(VALID)
         assert bystander.receive(20).drafts["a"].tokens

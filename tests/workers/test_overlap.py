@@ -83,5 +83,4 @@ def test_a_long_prompt_stalls_no_other_stream_on_either_side(monkeypatch):
         commits.append(next(each for each in engine.step() if each.request_id == "short"))
         assert commits[-1].round.tokens
     assert tokens_of(commits + finish(engine)["short"]) == GREEDY
-    sizes = [sum(len(each.features) for each in message.updates) for message in link.messages]
-    assert max(sizes) <= 40 * engine.features.row_bytes
+    assert max(sum(each.rows for each in message.updates) for message in link.messages) <= 40

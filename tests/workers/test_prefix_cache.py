@@ -33,10 +33,10 @@ SHARED = len(SYSTEM) // PAGE_SIZE * PAGE_SIZE
 
 
 class Counting(LocalLink):
-    feature_bytes = 0
+    rows = 0
 
     def send(self, request):
-        self.feature_bytes += sum(len(update.features) for update in request.updates)
+        self.rows += sum(update.rows for update in request.updates)
         super().send(request)
 
 
@@ -53,7 +53,7 @@ def test_a_hit_drafts_as_a_cold_start_does(drafter_kept_it):
     warm = run(engine, SECOND, tree(7), link)
     assert (cold[0].cached_tokens, warm[0].cached_tokens) == (0, SHARED)
     assert (tokens_of(warm), rounds_of(warm)) == (tokens_of(cold), rounds_of(cold))
-    assert (link.feature_bytes < SHARED * engine.features.row_bytes) == drafter_kept_it
+    assert (link.rows < SHARED) == drafter_kept_it
 
 
 def test_a_plain_request_leaves_what_a_drafter_needs():
@@ -163,7 +163,7 @@ class Pages(RuleBasedStateMachine):
         ]
         for pool, holders in (
             (self.engine.scheduler.pool, self.engine.sequences.values()),
-            (self.drafter.blocks.pool, contexts),
+            (self.drafter.blocks.contexts.pool, contexts),
         ):
             held = {page for holder in holders for page in holder.pages}
             assert pool.used == len(held)
@@ -173,7 +173,7 @@ class Pages(RuleBasedStateMachine):
         while self.engine.sequences:
             self.step(1)
         self.engine.drafting.flush()
-        for pool in (self.engine.scheduler.pool, self.drafter.blocks.pool):
+        for pool in (self.engine.scheduler.pool, self.drafter.blocks.contexts.pool):
             assert pool.free + pool.cached == pool.total
 
 

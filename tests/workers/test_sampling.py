@@ -3,10 +3,12 @@
 import torch
 from hypothesis import given, strategies
 
-from paceline_kernels.noise import gumbel, noise_key, pack_noise
-from paceline_workers.requests import Sampling
-from paceline_workers.target.adjustments import adjust
-from paceline_workers.target.sampling import choose, cut_offs, floors
+from paceline_kernels.noise import gumbel, noise_key
+from paceline_kernels.reference.sampling import adjust
+from paceline_kernels.rules import RuleWriter
+from paceline_workers.requests import Request, Sampling
+from paceline_workers.target.sampling import choose, rule_of
+from paceline_workers.target.steering import Steering
 from tests.support import backend
 
 BACKEND = backend()
@@ -26,12 +28,21 @@ def test_matches_sorting(temperature, top_k, top_p, seed):
     chances = scaled.softmax(0)
     kept = (chances.cumsum(0) - chances < top_p) | (top_p == 1)
     sampling = Sampling(temperature, top_k, top_p, seed, {5: 4.0})
+    rule, entries = rule_of(sampling), Steering(Request("a", [1], 1, sampling), 300).entries
     for position in range(5):
         expected = ids[kept][(scaled + gumbel(noise_key(seed, position), ids))[kept].argmax()]
-        assert choose(BACKEND, adjust(LOGITS, sampling, None), sampling, position) == expected
-        noise = pack_noise([(noise_key(seed, position), temperature)])
-        lowest = floors(biased[None], torch.tensor([temperature]), cut_offs([sampling]))
-        assert BACKEND.choose(biased[None], noise, lowest) == expected
+        adjusted, writer = adjust(LOGITS, rule, entries, [], None), RuleWriter(1)
+        assert choose(BACKEND, adjusted, sampling, position) == expected
+        writer.write(0, rule, [noise_key(seed, position)], entries)
+        assert BACKEND.choose(LOGITS[None], writer.packed(), *torch.zeros(3, 1).int()) == expected
+
+
+def test_penalties_count_the_prompt_the_output_and_the_path():
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 2}
+    sampling = Sampling(logit_bias={0: 2, 3: -9}, **penalties)
+    steering = Steering(Request("a", [0, 1, 1], 9, sampling, output=[2, 3, 3]), 6)
+    adjusted = adjust(torch.full([6], 4.0), rule_of(sampling), steering.entries, [3, 4], None)
+    assert adjusted.tolist() == [3, 2, 2 - 0.75, -10 - 1.25, 2 - 0.75, 4]
 
 
 def test_a_vanishing_temperature_is_greedy():

@@ -8,7 +8,7 @@ import torch
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import check_drafter
 from paceline_workers.checkpoints.weights import Weights, held
-from paceline_workers.drafter.block import BlockDrafter, Context
+from paceline_workers.drafter.block import BlockDrafter
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
@@ -25,6 +25,7 @@ from tests.support import (
     run,
     target_engine,
     tiny_target,
+    wanted,
 )
 
 RECIPE = Recipe(
@@ -61,16 +62,15 @@ def test_the_student_computes_what_the_server_does(trained):
     check_drafter(checkpoint, tiny_target().config)
     drafter = BlockDrafter(DFlashModel(checkpoint, tiny_target(), backend(), 512, 32))
     for index, (anchor, *path) in enumerate(previous.tolist()):
-        context = Context()
-        drafter.extend([(context, answer.features[: anchors[index]])])
-        (block,) = drafter.run([(context, anchor, Ask(False, 9, 9, (), 0, 0))])
+        features, ask = answer.features[: anchors[index]], Ask(False, 9, 9, (), 0, 0)
+        (block,) = drafter.run([wanted(drafter, features, anchor, ask)])
         for depth in range(RECIPE.block_size):
-            best = block(tuple(path[:depth]), 0)[0]
-            log_chance, column = logits[index, depth].log_softmax(0).max(0)
-            assert best == (student.token_ids[column], pytest.approx(log_chance.item(), abs=1e-3))
-            chance = 1 if confidence is None else confidence[index, depth].sigmoid().item()
-            assert block(tuple(path[:depth]), chance - 1e-3)
-            assert confidence is None or not block(tuple(path[:depth]), chance + 1e-3)
+            tokens, chances = block.guesses(tuple(path[:depth]))
+            chance, column = logits[index, depth].softmax(0).max(0)
+            assert tokens[0] == student.token_ids[column]
+            assert chances[0] == pytest.approx(chance.item(), rel=1e-3)
+            said = None if confidence is None else confidence[index, depth].sigmoid().item()
+            assert block.confidence(tuple(path[:depth])) == pytest.approx(said, abs=1e-3)
 
 
 def test_the_written_file_drafts_what_it_learned(trained, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from paceline_kernels.gpu.backend import TritonBackend
-from paceline_kernels.graphs import Graphs, Outputs
+from paceline_kernels.graphs import Graphs
 from paceline_kernels.layout import Layout, Segment, pages_for
 from paceline_kernels.reference import AttentionSpec
 from tools.gpu_check.synthetic import DEVICE, DTYPE, Pair
@@ -38,12 +38,12 @@ def attention(toy: bool) -> Figures:
     parents, repeats = [-1, *(row // 2 for row in range(15))], 1 if toy else 20
 
     def replayed(step: Callable[[], torch.Tensor]) -> float:
-        def steps() -> Outputs:
+        def steps() -> list[torch.Tensor]:
             return [step() for _ in range(repeats)]
 
-        graphs = Graphs([torch.zeros(1, device=DEVICE)])
-        graphs.add(0, steps, [])
-        return round(milliseconds(lambda: graphs.run(0, []), toy) / repeats, 4)
+        graphs = Graphs[object](DEVICE)
+        graphs.add(0, steps)
+        return round(milliseconds(graphs[0][0], toy) / repeats, 4)
 
     def compare(context: int) -> dict[str, float]:
         pages = pages_for(context + 16)

@@ -21,7 +21,7 @@ class SpoilingLink:
 
     def __init__(self, link: Link, accepted: int) -> None:
         self._link, self._accepted = link, accepted
-        self.alive = True
+        self.alive, self.local = True, link.local
 
     def send(self, request: DraftRequest) -> None:
         self._link.send(request)
@@ -44,7 +44,7 @@ class ReplayingLink:
     def __init__(self, texts: Mapping[str, list[int]]) -> None:
         self._rest = dict(texts)
         self._reply: DraftReply | None = None
-        self.alive = True
+        self.alive = self.local = True
 
     def send(self, request: DraftRequest) -> None:
         self._reply = DraftReply(request.round, {})

@@ -1,11 +1,20 @@
 """Who holds each cache page, and which prefix it is known by."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import TypeAlias
 
 from paceline_kernels.layout import pages_for
 from paceline_workers.prefixes import is_landmark
+
+Pages: TypeAlias = "array[int]"
+"""A sequence's page table: an array, so that a layout takes it in one copy."""
+
+
+def no_pages() -> Pages:
+    return array("i")
 
 
 class PagePool:
@@ -42,7 +51,7 @@ class PagePool:
         """How many of a prefix's leading pages are here."""
         return sum(1 for _ in takewhile(self._pages.__contains__, keys))
 
-    def share(self, pages: list[int], keys: Sequence[bytes]) -> None:
+    def share(self, pages: Pages, keys: Sequence[bytes]) -> None:
         """Start `pages` with those of a known prefix. Being whole, they are never written again."""
         for key in keys:
             pages.append(page := self._pages[key])
@@ -51,7 +60,7 @@ class PagePool:
             if key in self.landmarks:
                 self.landmarks[key] = self.landmarks.pop(key)
 
-    def grow(self, pages: list[int], slots: int) -> bool:
+    def grow(self, pages: Pages, slots: int) -> bool:
         """Extend `pages` to hold `slots`. If there are too few, change nothing and return False."""
         missing = pages_for(slots) - len(pages)
         if missing > self.free + self.cached:
@@ -71,7 +80,7 @@ class PagePool:
                 if is_landmark(index + 1):
                     self.landmarks[key] = None
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Pages) -> None:
         for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:
@@ -80,7 +89,7 @@ class PagePool:
                     self._cached[page] = None
                 else:
                     self._free.append(page)
-        pages.clear()
+        del pages[:]
         while self.cached > self.max_cached:
             self._evict()
 

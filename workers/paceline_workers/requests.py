@@ -23,11 +23,6 @@ class Sampling:
     repetition_penalty: float = 1.0
 
     @property
-    def adjusts(self) -> bool:
-        """Whether it changes the logits even of a position that has no past."""
-        return bool(self.logit_bias or (self.min_p and self.temperature))
-
-    @property
     def penalises(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
@@ -82,6 +77,8 @@ class Plan:
     """
     patient: bool = False
     """Whether to wait for a late draft until the drafter counts as dead."""
+    expected: int = 0
+    """With prices, the drafts of an average round: the length of a chain that goes unpriced."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from paceline.deployments.scaling import LOAD
 from paceline.metrics import drafter_metrics
 from paceline.models import Models
 from paceline.router.router import HEARTBEAT_SECONDS
-from paceline_workers.link.wire import Lease
+from paceline_workers.link.lease import Lease
 
 
 class Drafter:

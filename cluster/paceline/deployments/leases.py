@@ -9,8 +9,8 @@ from typing import Any
 
 from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, cancel, send
 from paceline_workers.link.client import SocketLink
+from paceline_workers.link.lease import Lease
 from paceline_workers.link.messages import Link
-from paceline_workers.link.wire import Lease
 
 logger = logging.getLogger(__name__)
 

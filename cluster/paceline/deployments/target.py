@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from paceline.config import Settings
 from paceline.deployments.calls import Handle, call
-from paceline.deployments.leases import Leases
 from paceline.deployments.ranks import Ranks
 from paceline.deployments.replica import describe, prepare, replica_id
 from paceline.deployments.scaling import LOAD
@@ -18,8 +18,11 @@ from paceline.models import Models
 from paceline.router.policy import Wish
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline_workers.errors import PacelineError
-from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Request
+
+if TYPE_CHECKING:
+    from paceline.deployments.leases import Leases
+    from paceline_workers.link.messages import Link
 
 
 class Target:
@@ -35,6 +38,7 @@ class Target:
         ranks = Ranks(settings.tensor_parallel_size, gpu_share)
         await ranks.share_cards()
         # Here, so that the processes that only bind this class never load torch.
+        from paceline.deployments.leases import Leases
         from paceline.engines import load_colocated, load_target
         from paceline.service import TargetService
         from paceline_workers.link.local import LocalLink
@@ -47,7 +51,7 @@ class Target:
         else:
             engine, drafter = load_colocated(settings, models, gpu_share, ranks.launch)
         self._place = {
-            "rank_pids": [os.getpid(), *engine.verifier.follower_pids],
+            "rank_pids": [os.getpid(), *(engine.followers.pids if engine.followers else ())],
             "gpus": ranks.cards,
             "max_model_len": engine.model.positions,
         }
@@ -103,11 +107,11 @@ class Target:
         if not self._leases and self._service.link and not self._service.link.alive:
             raise RuntimeError("the colocated drafter has failed")
 
-    def _use(self, request_id: str, link: Link) -> None:
+    def _use(self, request_id: str, link: "Link") -> None:
         self._service.link = link
         self._service.attach(request_id, link)
 
-    async def _link_first(self, leases: Leases) -> None:
+    async def _link_first(self, leases: "Leases") -> None:
         link = await leases.first_link()
         self._service.link = link
         self._service.report_soon()

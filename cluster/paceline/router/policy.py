@@ -9,7 +9,7 @@ import heapq
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -46,7 +46,7 @@ class Wish:
             budget = max(plan.budget, 1) if self.budget is None else self.budget
             return Plan(self.mode, budget, patient=True)
         budget = plan.budget if self.budget is None else min(plan.budget, self.budget)
-        return Plan(plan.mode, budget, plan.prices[:budget]) if budget else Plan()
+        return replace(plan, budget=budget, prices=plan.prices[:budget]) if budget else Plan()
 
 
 @dataclass(frozen=True)
@@ -169,4 +169,5 @@ def _priced_plan(costs: Costs, demand: Demand, count: int, other_rows: int, rate
     easy = node_values(1 - _EASY_ROUND * miss, branching=False, count=MAX_CHOSEN_BUDGET)
     budget = max(count, sum(value > price for value, price in zip(easy, prices, strict=True)))
     branches_pay = budget > 1 and _DOUBTFUL_ROUND * _RUNNER_UP * miss > prices[1]
-    return Plan("tree" if branches_pay else "chain", budget, tuple(prices[:budget]))
+    mode: Mode = "tree" if branches_pay else "chain"
+    return Plan(mode, budget, tuple(prices[:budget]), expected=count)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.gpu import rows, verdict
+from paceline_kernels.gpu import rows, sampling, verdict
 from paceline_kernels.gpu.attention import TritonAttention
 from paceline_kernels.gpu.blocks import Planes, expand, to_planes
 from paceline_kernels.gpu.delta import TritonDeltaNet
@@ -94,10 +94,12 @@ class TritonBackend(Backend):
         return rows.rms_norm(x, norm)
 
     def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
-        return verdict.add_noise(logits.contiguous(), noise.contiguous(), ids)
+        return sampling.add_noise(logits.contiguous(), noise.to(self.device).contiguous(), ids)
 
-    def choose(self, logits: Tensor, noise: Tensor, floors: Tensor | None = None) -> Tensor:
-        return verdict.choose(logits.contiguous(), noise.contiguous(), floors)
+    def choose(
+        self, logits: Tensor, rules: Tensor, scored: Tensor, tokens: Tensor, parents: Tensor
+    ) -> Tensor:
+        return sampling.choose(logits.contiguous(), rules, scored, tokens, parents)
 
     def walk(self, layout: Layout, tokens: Tensor, chosen: Tensor) -> Tensor:
         return verdict.walk(layout, tokens, chosen, MAX_TREE_ROWS)

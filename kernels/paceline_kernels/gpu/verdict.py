@@ -1,69 +1,11 @@
-"""From logits to what is kept: noise, choice, the tree walk and cache compaction."""
+"""From the chosen tokens to what is kept: the tree walk, and cache compaction."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.gpu.launch import cdiv, kernel, padded
+from paceline_kernels.gpu.launch import kernel, padded
 from paceline_kernels.layout import Layout
-
-_TOKENS = 4096
-
-
-@kernel
-def _scramble(x: tl.tensor) -> tl.tensor:
-    x = (x ^ x >> 16) * 0x21F0AAAD
-    x = (x ^ x >> 15) * 0x735A2D97
-    return x ^ x >> 15
-
-
-@kernel
-def score_kernel(
-    logits: tl.tensor,
-    noise: tl.tensor,
-    ids: tl.tensor,
-    floors: tl.tensor,
-    scores: tl.tensor,
-    winners: tl.tensor,
-    count: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Adds noise.py's noise to a block of one row. Given `winners`, keeps only the block's best."""
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    column = first + tl.arange(0, BLOCK)
-    score = tl.load(logits + row * count + column, mask=column < count, other=float("-inf"))
-    score = score.to(tl.float32)
-    if floors is not None:
-        score = tl.where(score < tl.load(floors + row), float("-inf"), score)
-    temperature = tl.load(noise + row * 3 + 2).to(tl.float32, bitcast=True)
-    if temperature > 0:
-        token = column if ids is None else tl.load(ids + column, mask=column < count, other=0)
-        bits = _scramble((token ^ tl.load(noise + row * 3)).to(tl.uint32, bitcast=True))
-        bits = _scramble(bits ^ tl.load(noise + row * 3 + 1).to(tl.uint32, bitcast=True))
-        uniform = ((bits >> 9).to(tl.float32) + 0.5) / 8388608.0
-        score -= temperature * tl.log(-tl.log(uniform))
-    if winners is None:
-        tl.store(scores + row * count + column, score, mask=column < count)
-    else:
-        block = row * tl.num_programs(1) + tl.program_id(1)
-        tl.store(scores + block, tl.max(score, axis=0))
-        tl.store(winners + block, tl.minimum(first + tl.argmax(score, axis=0), count - 1))
-
-
-def add_noise(logits: Tensor, noise: Tensor, ids: Tensor | None) -> Tensor:
-    (rows, count), scores = logits.shape, logits.new_empty(logits.shape, dtype=torch.float32)
-    block = min(padded(count), _TOKENS)
-    score_kernel[rows, cdiv(count, block)](logits, noise, ids, None, scores, None, count, block)
-    return scores
-
-
-def choose(logits: Tensor, noise: Tensor, floors: Tensor | None) -> Tensor:
-    (rows, count), block = logits.shape, min(padded(logits.shape[1]), _TOKENS)
-    best = logits.new_empty(rows, cdiv(count, block), dtype=torch.float32)
-    winners = torch.empty_like(best, dtype=torch.int32)
-    score_kernel[tuple(best.shape)](logits, noise, None, floors, best, winners, count, block)
-    return winners.gather(1, best.argmax(1, keepdim=True))[:, 0]
 
 
 @kernel

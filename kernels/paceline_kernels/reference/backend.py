@@ -13,6 +13,8 @@ from paceline_kernels.reference.attention import Attention, AttentionSpec
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
 from paceline_kernels.reference.experts import Experts, MlpWeights, Routing, TorchExperts
 from paceline_kernels.reference.linear import Embedding, Linear, Norm, TorchLinear, rms_norm
+from paceline_kernels.reference.sampling import adjust, lowest_kept
+from paceline_kernels.rules import read_record
 
 
 class Backend:
@@ -110,16 +112,35 @@ class Backend:
         return logits.float() + scale * gumbel(key, ids)
 
     def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
-        """`add_noise` for [rows, tokens], with each row's key and scale from `pack_noise`."""
+        """`add_noise` for [rows, tokens], with each row's key and scale from `noise_rows`."""
         rows = zip(logits, unpack_noise(noise), strict=True)
         return torch.stack([self.add_noise(row, key, scale, ids) for row, (key, scale) in rows])
 
-    def choose(self, logits: Tensor, noise: Tensor, floors: Tensor | None = None) -> Tensor:
-        """Each row's best token after noise, of those whose logit is at least the row's floor."""
-        scores = self.add_noise_to_rows(logits, noise)
-        if floors is not None:
-            scores = scores.where(logits >= floors[:, None], -torch.inf)
-        return scores.argmax(1).int()
+    def rank(
+        self, logits: Tensor, noise: Tensor, k: int, ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` best columns of each row after noise, best first, and their log-softmax."""
+        scores = self.add_noise_to_rows(logits, noise, ids).log_softmax(1)
+        values, columns = scores.topk(min(k, scores.shape[1]))
+        return columns.int(), values
+
+    def choose(
+        self, logits: Tensor, rules: Tensor, scored: Tensor, tokens: Tensor, parents: Tensor
+    ) -> Tensor:
+        """The token after each of a batch's `scored` rows, from their logits and packed rules."""
+        chosen = []
+        for values, row in zip(logits, scored.tolist(), strict=True):
+            key, rule, root, entries, mask = read_record(rules, row, len(values))
+            path = []
+            while rule.penalises and row > root:
+                path.append(int(tokens[row]))
+                row = root + int(parents[row])
+            adjusted = adjust(values, rule, entries, path, mask)
+            scores = self.add_noise(adjusted, key, rule.temperature)
+            chosen.append(
+                scores.where(adjusted >= lowest_kept(adjusted, rule), -torch.inf).argmax()
+            )
+        return torch.stack(chosen).int()
 
     def walk(self, layout: Layout, tokens: Tensor, chosen: Tensor) -> Tensor:
         """Each segment's last kept row, if `chosen` is the token that follows every row."""
@@ -143,8 +164,3 @@ class Backend:
     def argmax(self, logits: Tensor) -> int:
         """The first largest entry of one row."""
         return int(logits.argmax())
-
-    def top_log_probs(self, logits: Tensor, k: int) -> tuple[list[int], list[float]]:
-        """The `k` best entries of one row's log-softmax, best first."""
-        best = logits.float().log_softmax(-1).topk(min(k, len(logits)))
-        return best.indices.tolist(), best.values.tolist()

@@ -5,9 +5,9 @@ logistic model predicts that from the best guess's probability and the confidenc
 """
 
 import math
-from collections.abc import Sequence
+from operator import mul
 
-from paceline_workers.drafter.tree import Guess
+from paceline_workers.drafter.tree import Guesses
 
 Evidence = tuple[float, float, float]
 
@@ -19,12 +19,8 @@ def _log_odds(chance: float) -> float:
     return math.log(chance / (1 - chance))
 
 
-def evidence(guesses: Sequence[Guess], confidence: float | None) -> Evidence:
-    return (
-        _log_odds(math.exp(guesses[0].log_chance)),
-        0.0 if confidence is None else _log_odds(confidence),
-        1.0,
-    )
+def evidence(guesses: Guesses, confidence: float | None) -> Evidence:
+    return _log_odds(guesses.chances[0]), 0.0 if confidence is None else _log_odds(confidence), 1.0
 
 
 class Calibration:
@@ -32,19 +28,15 @@ class Calibration:
         self._weights = [1.0, 0.0, 0.0]  # At first the drafter is believed.
 
     def chance(self, seen: Evidence) -> float:
-        score = sum(weight * value for weight, value in zip(self._weights, seen, strict=True))
+        score = sum(map(mul, self._weights, seen))
         return 1 / (1 + math.exp(-min(max(score, -10), 10)))
 
     def learn(self, seen: Evidence, right: bool) -> None:
         step = _RATE * (right - self.chance(seen))
         self._weights = [w + step * value for w, value in zip(self._weights, seen, strict=True)]
 
-    def apply(self, guesses: Sequence[Guess], seen: Evidence) -> list[Guess]:
+    def apply(self, guesses: Guesses, seen: Evidence) -> Guesses:
         """The others never rise, nor pass the best, nor claim more than it leaves."""
-        chance, raw = self.chance(seen), min(math.exp(guesses[0].log_chance), 1 - 1e-6)
-        best = math.log(chance)
-        shift = min(0.0, best - guesses[0].log_chance, math.log((1 - chance) / (1 - raw)))
-        return [
-            Guess(guesses[0].token, best),
-            *(Guess(t, value + shift) for t, value in guesses[1:]),
-        ]
+        best, raw = self.chance(seen), min(max(guesses.chances[0], 1e-30), 1 - 1e-6)
+        scale = min(1.0, best / raw, (1 - best) / (1 - raw))
+        return Guesses(guesses.tokens, [best, *[scale * each for each in guesses.chances[1:]]])

@@ -6,20 +6,24 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from paceline_workers.drafter.block import BlockDrafter, Context, Guesser
+from paceline_workers.drafter.block import BlockDrafter
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
+from paceline_workers.drafter.context import Context
+from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.lookup import MAX_TOKEN, Lookup, with_prediction
-from paceline_workers.drafter.tree import Guess, Path, grow_tree
-from paceline_workers.link.features import from_bytes
+from paceline_workers.drafter.ranking import Guesser, Wanted
+from paceline_workers.drafter.tree import NO_GUESSES, Guesses, Path, grow_tree
 from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Update
 from paceline_workers.prediction import Prediction
-from paceline_workers.prefixes import PrefixKeys
+from paceline_workers.prefixes import PAGE_TOKENS, PrefixKeys
 from paceline_workers.requests import MAX_BUDGET
 
+# A guess from the text with this chance outweighs any of the block's, so a chain needs no block.
+_SURE = 0.7
 
-@dataclass
+
+@dataclass(eq=False)
 class _State:
     context: Context
     prediction: Prediction | None
@@ -31,8 +35,8 @@ class _State:
 class Accepted(NamedTuple):
     """A sound message whose tokens have been taken in."""
 
-    round: int
-    features: list[tuple[Context, Tensor]]
+    request: DraftRequest
+    additions: list[tuple[Context, int]]
     asks: dict[str, tuple[_State, Ask]]
     reused: dict[str, int]
 
@@ -53,11 +57,12 @@ class DrafterEngine:
 
     def accept(self, target: Hashable, request: DraftRequest) -> Accepted:
         """Raises ValueError for a message that could harm others in its batch."""
-        states, accepted = self._targets.setdefault(target, {}), Accepted(request.round, [], {}, {})
+        states, accepted = self._targets.setdefault(target, {}), Accepted(request, [], {}, {})
         for request_id in request.released:
             self._release(states.pop(request_id, None))
         if len({update.request_id for update in request.updates}) < len(request.updates):
             raise ValueError("a request has two updates")
+        self._check_features(request)
         for update in request.updates:
             self._check(update)
             if update.request_id not in states:
@@ -75,41 +80,52 @@ class DrafterEngine:
                     raise ValueError("an ask has no anchor")
                 accepted.asks[update.request_id] = state, update.ask
             if self.blocks:
-                state.context.keys.cover(state.tokens.tokens(state.context.keys.covered))
+                context = state.context
+                if len(state.tokens) >= context.keys.covered + PAGE_TOKENS:
+                    context.keys.cover(state.tokens.tokens(context.keys.covered))
                 if update.reuse:
-                    accepted.reused[update.request_id] = self.blocks.reuse(
-                        state.context, update.reuse
-                    )
-                features = from_bytes(
-                    update.features, request.feature_type, self.blocks.feature_width
-                )
-                accepted.features.append((state.context, features))
+                    reused = self.blocks.contexts.reuse(context, update.reuse)
+                    accepted.reused[update.request_id] = reused
+                accepted.additions.append((context, update.rows))
         return accepted
 
     @torch.inference_mode()
     def answer(self, messages: Sequence[Accepted]) -> list[DraftReply]:
-        """One pass of the model serves them all."""
-        began, guessers = time.perf_counter(), {}
-        if self.blocks:
-            self.blocks.extend([each for message in messages for each in message.features])
-            asks = (each for message in messages for each in message.asks.values())
-            ready = [(s.context, s.tokens.tokens(-1)[0], ask) for s, ask in asks if s.context.whole]
-            if ready:
-                guessers = dict(
-                    zip((each[0] for each in ready), self.blocks.run(ready), strict=True)
-                )
-        drafts = [
-            {
-                name: self._draft(s, guessers.get(s.context), ask)
-                for name, (s, ask) in message.asks.items()
+        """One pass over the blocks serves them all."""
+        began, asks = time.perf_counter(), dict(each for m in messages for each in m.asks.values())
+        drafts: dict[_State, Draft] = {}
+        guessers: dict[_State, Guesser] = {}
+        if blocks := self.blocks:
+            blocks.contexts.extend(
+                [each for message in messages for each in message.additions],
+                [rows for message in messages if (rows := message.request.features) is not None],
+            )
+            wanted = {
+                state: Wanted(state.context, state.tokens.tokens(-1)[0], ask)
+                for state, ask in asks.items()
+                if state.context.whole
             }
-            for message in messages
-        ]
+            futures, trees = messages[0].request.futures, any(a.branching for a in asks.values())
+            if futures and not trees and isinstance(blocks, DeviceDrafter):
+                wanted = {s: each for s, each in wanted.items() if not self._is_sure(s, each.ask)}
+                drafts.update(
+                    zip(wanted, blocks.hand_over([*wanted.values()], futures), strict=True)
+                )
+            elif wanted:
+                guessers.update(zip(wanted, blocks.run([*wanted.values()]), strict=True))
+        for state, ask in asks.items():
+            if state not in drafts:
+                drafts[state] = self._draft(state, guessers.get(state), ask)
         seconds = time.perf_counter() - began
         self.busy_seconds += seconds
         return [
-            DraftReply(m.round, each, m.reused, seconds)
-            for m, each in zip(messages, drafts, strict=True)
+            DraftReply(
+                m.request.round,
+                {key: drafts[s] for key, (s, _) in m.asks.items()},
+                m.reused,
+                seconds,
+            )
+            for m in messages
         ]
 
     def forget(self, target: Hashable) -> None:
@@ -119,19 +135,29 @@ class DrafterEngine:
     def _draft(self, state: _State, guesser: Guesser | None, ask: Ask) -> Draft:
         calibration = self._sampled if ask.temperature else self._greedy
 
-        def guesses(path: Path, min_chance: float) -> Sequence[Guess]:
-            found: Sequence[Guess] = guesser(path, min_chance) if guesser else []
-            if self._lookup:
-                found = state.tokens.guesses(path, ask.temperature, found)
-            if state.prediction:
-                found = with_prediction(found, state.prediction.after(path))
-            if not (ask.prices and found):  # Only prices make more of a chance than its rank.
+        def guesses(path: Path, min_chance: float) -> Guesses:
+            confidence = guesser.confidence(path) if guesser and ask.prices else None
+            hopeful = guesser and (confidence or 1) >= min_chance
+            learned = guesser.guesses(path) if guesser and hopeful else NO_GUESSES
+            found = self._with_text(state, path, ask, learned)
+            if not (
+                ask.prices and found.tokens
+            ):  # Only prices make more of a chance than its rank.
                 return found
-            seen = evidence(found, guesser.confidence(path) if guesser else None)
-            state.bets[path] = calibration, seen, found[0].token
-            return calibration.apply(found[: ask.budget], seen)
+            seen = evidence(found, confidence)
+            state.bets[path] = calibration, seen, found.tokens[0]
+            return calibration.apply(found, seen)
 
         return grow_tree(guesses, ask)
+
+    def _with_text(self, state: _State, path: Path, ask: Ask, found: Guesses) -> Guesses:
+        """Adds the guesses of lookup and of the request's prediction."""
+        if self._lookup:
+            found = state.tokens.guesses(path, ask.temperature, found)
+        return with_prediction(found, state.prediction.after(path)) if state.prediction else found
+
+    def _is_sure(self, state: _State, ask: Ask) -> bool:
+        return max(self._with_text(state, (), ask, NO_GUESSES).chances, default=0) >= _SURE
 
     def _settle(self, state: _State, tokens: list[int]) -> None:
         for depth, token in enumerate(tokens):
@@ -140,6 +166,13 @@ class DrafterEngine:
             calibration, seen, guessed = bet
             calibration.learn(seen, guessed == token)
         state.bets = {}
+
+    def _check_features(self, request: DraftRequest) -> None:
+        counts = [update.rows for update in request.updates]
+        if self.blocks and (any(counts) or request.features is not None):
+            shape = None if request.features is None else request.features.shape
+            if shape != (sum(counts), self.blocks.contexts.feature_width) or min(counts) < 0:
+                raise ValueError("the features are not those of the updates")
 
     def _check(self, update: Update) -> None:
         limit = (self.blocks.model.config.vocab_size if self.blocks else None) or MAX_TOKEN
@@ -150,6 +183,7 @@ class DrafterEngine:
         if (ask := update.ask) and not (
             0 < ask.budget <= MAX_BUDGET
             and ask.max_depth > 0
+            and ask.expected >= 0
             and len(ask.prices) <= ask.budget
             and all(0 <= number < 1e30 for number in (ask.temperature, *ask.prices))
         ):
@@ -157,4 +191,4 @@ class DrafterEngine:
 
     def _release(self, state: _State | None) -> None:
         if state and self.blocks:
-            self.blocks.release(state.context)
+            self.blocks.contexts.release(state.context)

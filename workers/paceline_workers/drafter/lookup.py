@@ -1,10 +1,9 @@
 """The lookup drafter: a request's earlier tokens predict its next ones. It needs no training."""
 
-import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
-from paceline_workers.drafter.tree import Guess, Path
+from paceline_workers.drafter.tree import NO_GUESSES, Guesses, Path
 from paceline_workers.prediction import Match
 
 MAX_MATCH = 16
@@ -38,31 +37,34 @@ class Lookup:
             found[ord(text[end])] = length
         return found
 
-    def guesses(self, path: Path, temperature: float, learned: Sequence[Guess] = ()) -> list[Guess]:
+    def guesses(self, path: Path, temperature: float, learned: Guesses = NO_GUESSES) -> Guesses:
         """Guesses from the matches alone, or a learned drafter's guesses reweighed by them.
 
         The constants are a maximum-likelihood fit to SmolLM2-135M's answers to held-out training
         prompts, greedy and at temperature 0.8, where a match of the same length says less.
         """
-        weights = {token: math.exp(log_chance) for token, log_chance in learned}
-        unguessed = max(0.0, 1 - sum(weights.values()))
-        for token, length in self.matches(path).items():
+        if not (matches := self.matches(path)):
+            return learned
+        weights = dict(zip(*learned, strict=True))
+        unguessed = max(0.0, 1 - sum(learned.chances))
+        for token, length in matches.items():
             strength = length ** (1 / (1 + temperature / 4))
-            if learned:
+            if learned.tokens:
                 weights[token] = 1.5 * strength**0.5 * weights.get(token, 0) + 0.08 * strength**1.9
             else:
                 weights[token] = 0.33 * strength**1.5
-        total = unguessed + sum(weights.values())
-        ranked = sorted(weights.items(), key=lambda item: -item[1])
-        return [Guess(token, math.log(weight / total)) for token, weight in ranked if weight]
+        return _ranked(weights, unguessed + sum(weights.values()))
 
 
-def with_prediction(guesses: Sequence[Guess], match: Match | None) -> Sequence[Guess]:
+def with_prediction(guesses: Guesses, match: Match | None) -> Guesses:
     """The predicted token takes a share of the chance that grows with its match."""
     if match is None:
         return guesses
-    rest = 1 / (1 + match.length**1.4 / 2)
-    chances = {token: rest * math.exp(log_chance) for token, log_chance in guesses}
-    chances[match.token] = chances.get(match.token, 0) + 1 - rest
-    ranked = sorted(chances.items(), key=lambda item: -item[1])
-    return [Guess(token, math.log(chance)) for token, chance in ranked if chance]
+    weights, strength = dict(zip(*guesses, strict=True)), match.length**1.4 / 2
+    weights[match.token] = weights.get(match.token, 0) + strength
+    return _ranked(weights, 1 + strength)
+
+
+def _ranked(weights: Mapping[int, float], total: float) -> Guesses:
+    tokens = sorted(weights, key=weights.__getitem__, reverse=True)
+    return Guesses(tokens, [weights[token] / total for token in tokens])

@@ -1,8 +1,7 @@
 """DDTree: the `budget` likeliest paths, found best first. A chain is the same without siblings."""
 
-import heapq
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from paceline_workers.link.messages import Ask, Draft
@@ -11,46 +10,40 @@ Path = tuple[int, ...]
 """The drafts between the anchor and a node."""
 
 
-class Guess(NamedTuple):
-    token: int
-    log_chance: float
+class Guesses(NamedTuple):
+    """For the token after a path, the likeliest first. Nobody may change the lists."""
+
+    tokens: list[int]
+    chances: list[float]
 
 
-Source = Callable[[Path, float], Sequence[Guess]]
-"""Guesses for the token after a path, likeliest first. Any below the given chance go unused."""
+NO_GUESSES = Guesses([], [])
 
-
-class _Frontier(NamedTuple):
-    """A node that may be taken next. Sorts by score, then by ranks."""
-
-    cost: float
-    ranks: tuple[int, ...]
-    parent: int
-    siblings: Sequence[Guess]
+Source = Callable[[Path, float], Guesses]
+"""Any guess below the given chance goes unused."""
 
 
 def grow_tree(source: Source, ask: Ask) -> Draft:
-    """A node's score is the sum of the log-chances on its path, each given its own ancestors."""
+    """A node's reach is the product of the chances on its path, each given its own ancestors."""
     paths: list[Path] = [()]
-    costs, parents = [0.0], [-1]
-    frontier: list[_Frontier] = []
+    reaches, parents = [1.0], [-1]
+    # Nodes that may be taken next: minus the reach, the ranks on the path, the parent, its guesses.
+    frontier: list[tuple[float, tuple[int, ...], int, Guesses]] = []
 
-    def offer(parent: int, ranks: tuple[int, ...], siblings: Sequence[Guess]) -> None:
-        if ranks[-1] < len(siblings):
-            cost = costs[parent] - siblings[ranks[-1]].log_chance
-            heapq.heappush(frontier, _Frontier(cost, ranks, parent, siblings))
+    def offer(parent: int, above: tuple[int, ...], rank: int, guesses: Guesses) -> None:
+        if rank < len(guesses.chances) and (chance := guesses.chances[rank]) > 0:
+            heappush(frontier, (-reaches[parent] * chance, (*above, rank), parent, guesses))
 
     ranks: tuple[int, ...] = ()
     for price in ask.prices or [0.0] * ask.budget:
-        reach = math.exp(-costs[-1])
-        if len(ranks) < ask.max_depth and reach >= price:
-            offer(len(paths) - 1, (*ranks, 0), source(paths[-1], price and price / reach))
-        if not frontier or math.exp(-frontier[0].cost) < price:
+        if len(ranks) < ask.max_depth and reaches[-1] >= price:
+            offer(len(paths) - 1, ranks, 0, source(paths[-1], price and price / reaches[-1]))
+        if not frontier or -frontier[0][0] < price:
             break
-        cost, ranks, parent, siblings = heapq.heappop(frontier)
-        paths.append((*paths[parent], siblings[ranks[-1]].token))
-        costs.append(cost)
+        cost, ranks, parent, guesses = heappop(frontier)
+        paths.append((*paths[parent], guesses.tokens[ranks[-1]]))
+        reaches.append(-cost)
         parents.append(parent)
         if ask.branching:
-            offer(parent, (*ranks[:-1], ranks[-1] + 1), siblings)
+            offer(parent, ranks[:-1], ranks[-1] + 1, guesses)
     return Draft([path[-1] for path in paths[1:]], parents)

@@ -7,8 +7,9 @@ import time
 
 from pydantic import TypeAdapter
 
+from paceline_workers.link.lease import Lease
 from paceline_workers.link.messages import DraftReply, DraftRequest
-from paceline_workers.link.wire import Connection, Lease, decode
+from paceline_workers.link.wire import Connection, Frame, decode
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +17,8 @@ _REPLY = TypeAdapter(DraftReply)
 
 
 class SocketLink:
+    local = False
+
     def __init__(self, lease: Lease, timeout: float) -> None:
         """Connect and show the ticket. Raises OSError unless the drafter accepts it in time."""
         self._connection = Connection(socket.create_connection((lease.host, lease.port), timeout))
@@ -51,7 +54,7 @@ class SocketLink:
         except OSError:
             self.close()
 
-    def _next_frame(self, deadline: float) -> bytes | None:
+    def _next_frame(self, deadline: float) -> Frame | None:
         connection = self._connection
         try:
             while self.alive:

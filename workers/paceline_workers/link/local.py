@@ -9,6 +9,8 @@ logger = logging.getLogger(__name__)
 
 
 class LocalLink:
+    local = True
+
     def __init__(self, engine: DrafterEngine) -> None:
         self.engine = engine
         self.alive = True

@@ -1,8 +1,11 @@
 """One message each way per step: what changed in each request, and a draft for those that ask."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-FeatureType = Literal["float32", "bfloat16"]
+from pydantic import InstanceOf
+from torch import Tensor
+
+from paceline_workers.link.futures import FutureTokens
 
 
 class Draft(NamedTuple):
@@ -26,6 +29,8 @@ class Ask(NamedTuple):
     temperature: float
     seed: int
     """With the temperature, lets the drafter add the noise that the target will add."""
+    expected: int = 0
+    """The length of a chain that stays on the device, and so cannot be priced. 0 is in full."""
 
 
 class Update(NamedTuple):
@@ -34,8 +39,8 @@ class Update(NamedTuple):
     request_id: str
     tokens: list[int]
     """With an `ask`, these end at the anchor."""
-    features: bytes
-    """Raw rows for the next positions. With an `ask`, they end just before the anchor."""
+    rows: int
+    """Of the message's features, for the next positions. With an `ask`, up to the anchor's."""
     ask: Ask | None
     reuse: int = 0
     """In a first update: take up to this many positions from the prefix cache, and say how many."""
@@ -50,7 +55,10 @@ class DraftRequest(NamedTuple):
     released: list[str]
     """Requests to forget, before the updates are applied."""
     updates: list[Update]
-    feature_type: FeatureType
+    features: InstanceOf[Tensor] | None = None
+    """Each update's rows in turn."""
+    futures: InstanceOf[FutureTokens] | None = None
+    """Over a local link: where a chain's tokens may be left."""
 
 
 class DraftReply(NamedTuple):
@@ -62,6 +70,9 @@ class DraftReply(NamedTuple):
 
 class Link(Protocol):
     """A target's end of its connection to one drafter. A broken link stays broken."""
+
+    local: bool
+    """Whether the drafter is in this process, so that tensors may stay on the device."""
 
     @property
     def alive(self) -> bool: ...

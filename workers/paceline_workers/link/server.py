@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from pydantic import TypeAdapter
 
 from paceline_workers.drafter.engine import Accepted, DrafterEngine
+from paceline_workers.link.lease import Lease
 from paceline_workers.link.messages import DraftRequest
-from paceline_workers.link.wire import MAX_FRAME_BYTES, Connection, Lease, decode
+from paceline_workers.link.wire import MAX_FRAME_BYTES, Connection, Frame, decode
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ class DraftServer:
         writing = selectors.EVENT_WRITE if connection.unsent else 0
         self._selector.modify(connection.socket, selectors.EVENT_READ | writing, connection)
 
-    def _admit(self, connection: Connection, frame: bytes) -> None:
+    def _admit(self, connection: Connection, frame: Frame) -> None:
         secret, _, holder = decode(_TICKET, frame).partition(":")
         if not secrets.compare_digest(secret.encode(), self._secret.encode()):
             raise PermissionError("wrong ticket")

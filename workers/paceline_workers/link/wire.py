@@ -1,29 +1,55 @@
-"""Length-prefixed msgpack over TCP. Nothing received is trusted, and nothing is unpickled."""
+"""Length-prefixed msgpack over TCP. Nothing received is trusted, and nothing is unpickled.
+
+A frame is two lengths, a message, and the bytes of the one tensor that the message may hold. Those
+go from the sender's tensor to the receiver's with no copy on either side.
+"""
 
 import socket
 import struct
-from typing import NamedTuple, TypeVar
+from collections import deque
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
+import torch
 from pydantic import TypeAdapter
+from torch import Tensor
 
 MAX_FRAME_BYTES = 64 * 2**20
-_LENGTH = struct.Struct(">I")
+_LENGTHS = struct.Struct(">II")
+_TENSOR_TYPES = (torch.float32, torch.bfloat16)
 
 T = TypeVar("T")
 
 
-class Lease(NamedTuple):
-    """Where a drafter listens, and the ticket that opens a connection to it."""
-
-    host: str
-    port: int
-    ticket: str
+class Frame(NamedTuple):
+    message: bytes
+    payload: Tensor | None
 
 
-def decode(kind: TypeAdapter[T], frame: bytes) -> T:
+def decode(kind: TypeAdapter[T], frame: Frame) -> T:
     """Raises ValueError for anything but a message of this kind."""
-    return kind.validate_python(msgpack.unpackb(frame))
+
+    def tensor(code: int, data: bytes) -> Tensor:
+        width, payload = int.from_bytes(data), frame.payload
+        if payload is None or not 0 <= code < len(_TENSOR_TYPES):
+            raise ValueError("a tensor has no bytes, or no known type")
+        if not width or len(payload) % (width * _TENSOR_TYPES[code].itemsize):
+            raise ValueError("a tensor is not whole rows")
+        return payload.view(_TENSOR_TYPES[code]).view(-1, width)
+
+    return kind.validate_python(msgpack.unpackb(frame.message, ext_hook=tensor))
+
+
+def encode(message: object) -> list[memoryview]:
+    """A frame, in pieces."""
+    payloads: list[memoryview] = []
+
+    def describe(rows: Tensor) -> Any:
+        payloads.append(rows.view(torch.uint8).flatten().numpy().data)
+        return msgpack.ExtType(_TENSOR_TYPES.index(rows.dtype), rows.shape[1].to_bytes(4))
+
+    packed = msgpack.packb(message, default=describe)
+    return [memoryview(_LENGTHS.pack(len(packed), sum(map(len, payloads))) + packed), *payloads]
 
 
 class Connection:
@@ -35,41 +61,59 @@ class Connection:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.socket = sock
         self.max_frame_bytes = max_frame_bytes
-        self.unsent = bytearray()
+        self.unsent: deque[memoryview] = deque()
         self._unread = bytearray()
+        self._arriving: Frame | None = None
+        self._unfilled = memoryview(b"")
+        """What has yet to come of that frame's payload."""
 
     def send(self, message: object) -> None:
-        frame = msgpack.packb(message)
-        self.unsent += _LENGTH.pack(len(frame)) + frame
+        self.unsent += encode(message)
         self._write()
 
     def pump(self) -> None:
         """Move what bytes can be moved. Raises OSError once the other end has gone."""
         self._write()
         try:
-            data = self.socket.recv(2**20)
+            if self._unfilled:
+                count = self.socket.recv_into(self._unfilled)
+                self._unfilled = self._unfilled[count:]
+            else:
+                count = len(data := self.socket.recv(2**16))
+                self._unread += data
         except BlockingIOError:
             return
-        if not data:
+        if not count:
             raise ConnectionError("the other end closed the link")
-        self._unread += data
 
-    def next_frame(self) -> bytes | None:
-        if len(self._unread) < _LENGTH.size:
+    def next_frame(self) -> Frame | None:
+        frame = self._arriving or self._start_frame()
+        self._arriving = frame if self._unfilled else None
+        return None if self._unfilled else frame
+
+    def _start_frame(self) -> Frame | None:
+        if len(self._unread) < _LENGTHS.size:
             return None
-        (length,) = _LENGTH.unpack_from(self._unread)
-        if length > self.max_frame_bytes:
-            raise ConnectionError(f"a frame of {length} bytes is over the limit")
-        end = _LENGTH.size + length
+        length, size = _LENGTHS.unpack_from(self._unread)
+        if length + size > self.max_frame_bytes:
+            raise ConnectionError(f"a frame of {length + size} bytes is over the limit")
+        end, payload = _LENGTHS.size + length, None
         if len(self._unread) < end:
             return None
-        frame = bytes(self._unread[_LENGTH.size : end])
-        del self._unread[:end]
-        return frame
+        if size:  # Pinned in a process that uses a GPU, which can then read it from here.
+            payload = torch.empty(size, dtype=torch.uint8, pin_memory=torch.cuda.is_initialized())
+            early, memory = self._unread[end : end + size], payload.numpy().data
+            memory[: len(early)], self._unfilled = early, memory[len(early) :]
+        message = bytes(self._unread[_LENGTHS.size : end])
+        del self._unread[: end + size]
+        return Frame(message, payload)
 
     def _write(self) -> None:
         try:
-            if self.unsent:
-                del self.unsent[: self.socket.send(self.unsent)]
+            while self.unsent:
+                self.unsent[0] = self.unsent[0][self.socket.send(self.unsent[0]) :]
+                if self.unsent[0]:
+                    break
+                self.unsent.popleft()
         except BlockingIOError:
             pass

@@ -10,7 +10,7 @@ import torch
 
 from paceline_kernels.layout import PAGE_SIZE, Segment, chain, pages_for
 from paceline_workers.requests import Sampling
-from paceline_workers.target.verifier import Job, Verifier
+from paceline_workers.target.verifier import Job, Verifies
 
 _CONTEXT = 128
 _MAX_ROWS = 256
@@ -44,7 +44,7 @@ class StepCosts:
 
 
 @torch.inference_mode()
-def measure_step_costs(verifier: Verifier) -> StepCosts:
+def measure_step_costs(verifier: Verifies) -> StepCosts:
     """Seconds for a step of 1, 2, 4... rows, until rows cost in proportion. Overwrites the cache.
 
     Each figure is the least of a few interleaved tries, since other processes start at this time.

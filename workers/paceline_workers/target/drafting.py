@@ -3,7 +3,9 @@
 import logging
 import math
 import time
+from collections import abc
 
+from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.target.features import FeatureStore
 from paceline_workers.target.peer import Peer
@@ -15,11 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 class Drafting:
-    def __init__(self, features: FeatureStore, vocab_size: int) -> None:
+    def __init__(
+        self, features: FeatureStore, vocab_size: int, futures: FutureTokens | None
+    ) -> None:
         self.overlap = False
         """Whether half of the drafting requests sit each step out, to be drafted for meanwhile."""
         self.tally = Tally()
-        self._features, self._vocab_size = features, vocab_size
+        self._features, self._vocab_size, self._futures = features, vocab_size, futures
         self._peers: dict[Link, Peer] = {}
 
     @property
@@ -29,7 +33,7 @@ class Drafting:
     def attach(self, sequence: Sequence, link: Link) -> None:
         """Draft for a sequence over this link from now on. A new drafter starts from nothing."""
         peer = self._peers.setdefault(
-            link, Peer(link, self._features, self._vocab_size, self.tally)
+            link, Peer(link, self._features, self._vocab_size, self.tally, self._futures)
         )
         if sequence not in peer.sequences:
             self.release(sequence)
@@ -46,54 +50,55 @@ class Drafting:
                 peer.send([], [])
         return any(peer.released for peer in self._peers.values())
 
-    def collect(self, batch: Batch, timeout: float) -> dict[Sequence, Draft]:
-        """The drafts that come in time. Requests that should wait for theirs leave the batch."""
-        deadline, peers = time.monotonic() + timeout, self._live_peers()
-        served = {
-            s: p for s in batch.rounds if s.plan.mode != "off" for p in peers if s in p.sequences
-        }
+    def collect(self, batch: Batch, timeout: float) -> dict[Sequence, Draft | None]:
+        """The rounds to verify now, each with its draft if one came. The others sit a step out."""
+        peers, drafting = self._live_peers(), [s for s in batch.rounds if s.plan.mode != "off"]
+        served = {s: peer for s in drafting for peer in peers if s in peer.sequences}
         wanting = {s: peer for s, peer in served.items() if s.plan.budget and s.max_depth}
-        now = list(wanting)
-        if self.overlap and len(now) > 1:
-            now = [s for s in now if wanting[s].has_asked(s)] or now[::2]
-        later = [s for s in wanting if s not in now]
+        now, later = _take_turns(wanting) if self.overlap else (wanting, [])
+        others = len(batch.rounds) + len(batch.chunks) - len(later) - len(now)
+        drafts = self._fetch(now, time.monotonic() + timeout, alone=not others)
 
-        # Every drafter is asked before any is waited for.
-        lacking = [s for s in now if wanting[s].draft(s) is None]
-        while lacking:
-            by_peer = {peer: [s for s in lacking if wanting[s] is peer] for peer in peers}
+        lacking = [s for s, peer in now.items() if s not in drafts and peer.link.alive]
+        deferred = later + [s for s in lacking if s.plan.patient]
+        self.tally.late_drafts += len(lacking) + len(later) - len(deferred)
+        for peer in peers:  # What it is sent now, it works on while the target verifies.
+            if (deferred or batch.chunks or peer.released) and peer.wait(deadline=0):
+                peer.send(
+                    [s for s in deferred if wanting[s] is peer and not peer.has_asked(s)],
+                    [s for s in batch.chunks if s.plan.mode != "off" and s in peer.sequences],
+                )
+        drafts |= {s: NO_DRAFT for s in served if s not in wanting}
+        return {s: drafts.get(s) for s in batch.rounds if s not in deferred}
+
+    def _fetch(
+        self, wanting: abc.Mapping[Sequence, Peer], deadline: float, alone: bool
+    ) -> dict[Sequence, Draft]:
+        """The drafts that come in time. Every drafter is asked before any is waited for."""
+        drafts: dict[Sequence, Draft] = {}
+        by_peer: dict[Peer, list[Sequence]] = {}
+        for sequence, peer in wanting.items():
+            if draft := peer.draft(sequence):
+                drafts[sequence] = draft
+            else:
+                by_peer.setdefault(peer, []).append(sequence)
+        while by_peer:
             for peer, sequences in by_peer.items():
                 unasked = [s for s in sequences if not peer.has_asked(s)]
                 if unasked and self._wait(peer, sequences, deadline):
                     peer.send(unasked, [])
-            lacking = [
-                sequence
-                for peer, sequences in by_peer.items()
-                if sequences and self._wait(peer, sequences, deadline)
-                for sequence in sequences
-                if peer.draft(sequence) is None
-            ]
-            # These are still catching up. They may hold up nobody else, nor outwait their patience.
-            alone = len(lacking) + len(later) == len(batch.rounds) and not batch.chunks
-            if not alone or (
-                time.monotonic() > deadline and not all(s.plan.patient for s in lacking)
-            ):
+            by_peer = {
+                peer: its for peer, its in by_peer.items() if self._wait(peer, its, deadline)
+            }
+            asked = [sequence for sequences in by_peer.values() for sequence in sequences]
+            drafts |= {s: draft for s in asked if (draft := wanting[s].draft(s))}
+            # The rest are catching up. They may hold up nobody else, nor outwait their patience.
+            patient = all(sequence.plan.patient for sequence in asked)
+            if drafts or not alone or len(asked) < len(wanting):
                 break
-
-        behind = [sequence for sequence in lacking if sequence.plan.patient]
-        self.tally.late_drafts += len(lacking) - len(behind)
-        batch.rounds = [s for s in batch.rounds if s not in later and s not in behind]
-        for peer in peers:  # What it is sent now, it works on while the target verifies.
-            if peer.wait(deadline=0):
-                asking = [
-                    s for s in (*later, *behind) if wanting[s] is peer and not peer.has_asked(s)
-                ]
-                peer.send(
-                    asking,
-                    [s for s in batch.chunks if s.plan.mode != "off" and s in peer.sequences],
-                )
-        drafts = {s: wanting[s].draft(s) if s in wanting else NO_DRAFT for s in served}
-        return {sequence: draft for sequence, draft in drafts.items() if draft}
+            if time.monotonic() > deadline and not patient:
+                break
+        return drafts
 
     def _wait(self, peer: Peer, sequences: list[Sequence], deadline: float) -> bool:
         """A drafter that is already late gets no more of an impatient request's time."""
@@ -108,3 +113,9 @@ class Drafting:
                     "A drafter is gone; its requests decode plainly until another is found"
                 )
         return list(self._peers.values())
+
+
+def _take_turns(wanting: dict[Sequence, Peer]) -> tuple[dict[Sequence, Peer], list[Sequence]]:
+    """Those whose drafts are on their way go now, or else every other one."""
+    now = [s for s, peer in wanting.items() if peer.has_asked(s)] or list(wanting)[::2]
+    return {s: wanting[s] for s in now}, [s for s in wanting if s not in now]

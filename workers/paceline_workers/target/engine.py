@@ -10,31 +10,38 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from paceline_kernels.layout import slots_of
+from paceline_kernels.noise import noise_key
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.paging import PagePool
 from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.costs import StepCosts
 from paceline_workers.target.drafting import Drafting
 from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.parallel import Followers
 from paceline_workers.target.prefix_cache import PrefixCache
 from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
 from paceline_workers.target.steering import Steering
-from paceline_workers.target.verifier import Job, Outcome, Verifier
+from paceline_workers.target.verifier import Job, Outcome, Verifies
 
 # An impatient request waits for its draft as long as the last step took, and at least this long.
 MIN_DRAFT_TIMEOUT_SECONDS = 0.025
+_NOISE_AHEAD = 32  # Positions: a block of drafts that is accepted whole, and the next block.
 
 
 class TargetEngine:
     """Not thread-safe: one thread makes every call."""
 
     def __init__(
-        self, verifier: Verifier, chunk_rows: int, max_cached: int | None = None, snapshots: int = 0
+        self,
+        verifier: Verifies,
+        chunk_rows: int,
+        max_cached: int | None = None,
+        snapshots: int = 0,
+        followers: Followers | None = None,
     ) -> None:
         """The prefix cache keeps `max_cached` unused pages, and snapshots in the last few seats."""
-        self.verifier = verifier
+        self.verifier, self.followers = verifier, followers
         self.model = model = verifier.model
         pool, seats, memory = (
             PagePool(model.pages, max_cached),
@@ -49,12 +56,12 @@ class TargetEngine:
         self.costs: StepCosts | None = None
         """If given, kept current by every step."""
         width = len(model.taps) * model.config.stack.hidden_size
-        self.features = FeatureStore(model.pages, width, model.backend.dtype)
-        self.drafting = Drafting(self.features, model.config.vocab_size)
+        self.features = FeatureStore(model.pages, width, model.backend)
+        self.drafting = Drafting(self.features, model.config.vocab_size, verifier.futures)
         self.sequences: dict[str, Sequence] = {}
         self.draft_seconds = 0.0
         """A running mean of the time that one draft keeps the engine waiting."""
-        self._forward_seconds = 0.0
+        self._forward_seconds = self._drafted_at = 0.0
 
     def add(
         self,
@@ -91,12 +98,19 @@ class TargetEngine:
             self.scheduler.remove(sequence)
             self.drafting.release(sequence)
 
+    def close(self) -> None:
+        if self.followers:
+            self.followers.close()
+
     @torch.inference_mode()
     def step(self, on_finish: Callable[[Sequence], None] | None = None) -> list[Commit]:
         """`on_finish` sees each finished sequence while its features can still be read."""
-        batch = self.scheduler.schedule()
-        drafts = self._draft(batch)
-        commits = self._verify(batch, drafts) if batch.rounds or batch.chunks else []
+        batch, began = self.scheduler.schedule(), time.perf_counter()
+        timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
+        drafts = self._draft(batch, timeout)
+        self._drafted_at = time.perf_counter()
+        commits = self._verify(drafts, batch.chunks) if drafts or batch.chunks else []
+        self._time_drafts(drafts, self._drafted_at - began, timeout)
         for commit in commits:
             if commit.finish_reason:
                 if on_finish:
@@ -104,56 +118,74 @@ class TargetEngine:
                 self.remove(commit.request_id)
         return commits
 
-    def _draft(self, batch: Batch) -> dict[Sequence, Draft]:
-        began = time.perf_counter()
-        timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
+    def _draft(self, batch: Batch, timeout: float) -> dict[Sequence, Draft | None]:
         drafts = self.drafting.collect(batch, timeout)
-        if wanted := sum(sequence.plan.mode != "off" for sequence in batch.rounds):
-            # Overlap hides the wait, but the router needs to know what it would be.
-            hidden = self.drafting.drafter_seconds if self.drafting.overlap else 0
-            seconds = min(max(time.perf_counter() - began, hidden), timeout) / wanted
-            self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
-        else:
-            self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
-        for sequence in batch.rounds:
+        for sequence, draft in drafts.items():
+            if draft and sequence.steering.masks(len(draft.tokens)):  # Masks depend on the tokens.
+                drafts[sequence] = draft = self._resolved(draft)
             if (grammar := sequence.steering.grammar) and sequence.plan.mode != "off":
                 limits = sequence.plan.budget, sequence.max_depth, sequence.request.stop_token_ids
-                shaped = grammar.shape(drafts.get(sequence, NO_DRAFT), *limits)
-                if shaped.tokens or sequence in drafts:
+                shaped = grammar.shape(draft or NO_DRAFT, *limits)
+                if shaped.tokens or draft:
                     drafts[sequence] = shaped
         return drafts
 
-    def _verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> list[Commit]:
-        """Run the batch, and commit what each sequence keeps."""
-        began = time.perf_counter()
-        jobs = {
-            sequence: sequence.round(drafts.get(sequence, NO_DRAFT)) for sequence in batch.rounds
-        }
-        jobs |= {sequence: sequence.chunk(rows) for sequence, rows in batch.chunks.items()}
-        outcomes, features = self.verifier.verify(list(jobs.values()))
+    def _resolved(self, draft: Draft) -> Draft:
+        futures = self.verifier.futures
+        if futures and draft.tokens and draft.tokens[0] in futures.ids:
+            draft = Draft(futures.resolve(draft.tokens), draft.parents)
+            self._drafted_at = time.perf_counter()
+        return draft
 
-        commits, rows, slots, first_row = [], [], [], 0
+    def _verify(
+        self, drafts: dict[Sequence, Draft | None], chunks: Mapping[Sequence, int]
+    ) -> list[Commit]:
+        """Run the batch, and commit what each sequence keeps."""
+        jobs = {sequence: sequence.round(draft or NO_DRAFT) for sequence, draft in drafts.items()}
+        jobs |= {sequence: sequence.chunk(rows) for sequence, rows in chunks.items()}
+        outcomes, features = self.verifier.verify(
+            list(jobs.values()), meanwhile=lambda: self._prepare(drafts)
+        )
+
+        commits, kept, first_row = [], {}, 0
         for (sequence, job), outcome in zip(jobs.items(), outcomes, strict=True):
             start, path, tokens = sequence.cached, outcome.path, sequence.extend(outcome.tokens)
             if job.given:
                 sequence.prompt_logprobs[start:] = outcome.logprobs[: len(job.given)]
             verified = None
-            if sequence not in batch.chunks:
+            if sequence in drafts:
                 path = path[: len(tokens)]
-                verified = _round(sequence, drafts.get(sequence), path)
+                verified = _round(sequence, drafts[sequence], path)
             if tokens:
                 commits.append(_commit(sequence, job, outcome, tokens, verified))
             sequence.cached += len(path)
             self._prefixes.note(sequence, start)
-            rows += [first_row + row for row in path]
-            slots += slots_of(sequence.pages, range(start, sequence.cached))
+            kept[sequence] = [first_row + row for row in path]
             first_row += len(job.tokens)
         if self.model.taps:
-            self.features.write(slots, features if len(rows) == len(features) else features[rows])
-        self._forward_seconds = time.perf_counter() - began
-        if self.costs and not batch.chunks:
+            self.features.write(features, kept)
+        self._forward_seconds = time.perf_counter() - self._drafted_at
+        if self.costs and not chunks:
             self.costs.observe([job.segment for job in jobs.values()], self._forward_seconds)
         return commits
+
+    def _prepare(self, drafts: dict[Sequence, Draft | None]) -> None:
+        """All that the commit and the next step need, and that does not depend on the verdict."""
+        drafts |= {sequence: self._resolved(draft) for sequence, draft in drafts.items() if draft}
+        self.features.flush()
+        for sequence in drafts:
+            if (sampling := sequence.request.sampling).temperature:
+                for ahead in range(_NOISE_AHEAD):
+                    noise_key(sampling.seed, len(sequence.tokens) + ahead)
+
+    def _time_drafts(self, rounds: abc.Iterable[Sequence], waited: float, timeout: float) -> None:
+        if wanted := sum(sequence.plan.mode != "off" for sequence in rounds):
+            # Overlap hides the wait, but the router needs to know what it would be.
+            hidden = self.drafting.drafter_seconds if self.drafting.overlap else 0
+            seconds = min(max(waited, hidden), timeout) / wanted
+            self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
+        else:
+            self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
 
 
 def _commit(

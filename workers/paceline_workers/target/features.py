@@ -1,26 +1,109 @@
 """Each cached position's features, kept so that any drafter can be brought up to date."""
 
+from collections import abc, deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from paceline_kernels.layout import PAGE_SIZE, slots_of
-from paceline_workers.link.messages import FeatureType
+from paceline_kernels.reference import Backend
+from paceline_kernels.transfers import Download, upload, words
 from paceline_workers.target.sequence import Sequence
+
+_MAX_UNSTORED_STEPS = 8  # Each holds pinned memory.
+
+
+class Span(NamedTuple):
+    sequence: Sequence
+    positions: range
 
 
 class FeatureStore:
-    """Lies in host memory, slot for slot beside the KV cache, so it is freed with the pages."""
+    """Lies in host memory, slot for slot beside the KV cache, so it is freed with the pages.
 
-    def __init__(self, pages: int, width: int, model_dtype: torch.dtype) -> None:
+    The last step's rows also stay on the device, and are all that a drafter in step needs. From a
+    GPU they reach the store in the background, while the next step runs.
+    """
+
+    def __init__(self, pages: int, width: int, backend: Backend) -> None:
         # Not float16, which a residual stream can overflow.
-        self.type: FeatureType = "float32" if model_dtype == torch.float32 else "bfloat16"
-        dtype = getattr(torch, self.type)
-        self._rows = torch.empty(pages * PAGE_SIZE, width, dtype=dtype)
+        dtype = torch.float32 if backend.dtype == torch.float32 else torch.bfloat16
         self.row_bytes = width * dtype.itemsize
+        self._rows = self._latest = torch.empty(pages * PAGE_SIZE, width, dtype=dtype)
+        self._device = backend.device
+        self._places: dict[Sequence, tuple[range, int]] = {}
+        """The positions that each sequence has in `_latest`, and the row of the first."""
+        self._unstored: list[int] = []
+        self._download: Download | None = None
+        self._writer = ThreadPoolExecutor(1, "features") if backend.asynchronous else None
+        self._writes: deque[Future[None]] = deque()
+        self._stream = torch.cuda.Stream() if backend.device.type == "cuda" else None
 
-    def write(self, slots: list[int], features: Tensor) -> None:
-        self._rows.index_copy_(0, torch.tensor(slots), features.to(self._rows))
+    def write(self, features: Tensor, kept: abc.Mapping[Sequence, abc.Sequence[int]]) -> None:
+        """`kept` has the rows that have just become each sequence's last cached positions."""
+        self.flush()
+        rows: list[int] = []
+        self._places, self._download = {}, None
+        for sequence, path in kept.items():
+            positions = range(sequence.cached - len(path), sequence.cached)
+            self._places[sequence] = positions, len(rows)
+            self._unstored += slots_of(sequence.pages, positions)
+            rows += path
+        if rows[-1] < len(rows):
+            self._latest = features[: len(rows)].to(self._rows.dtype, copy=True)
+        else:
+            picked = features.index_select(0, upload(words(rows), self._device))
+            self._latest = picked.to(self._rows.dtype)
 
-    def read(self, sequence: Sequence, begin: int, end: int) -> Tensor:
-        slots = slots_of(sequence.pages, range(begin, end))
-        return self._rows.index_select(0, torch.tensor(slots, dtype=torch.int64))
+    def flush(self) -> None:
+        """Start the last step's rows on their way into the store."""
+        if not (slots := self._unstored):
+            return
+        self._unstored, download = [], self._download or Download(self._latest, self._stream)
+        if not self._writer:
+            self._store(slots, download)
+            return
+        self._writes.append(self._writer.submit(self._store, slots, download))
+        if len(self._writes) > _MAX_UNSTORED_STEPS:
+            self._writes.popleft().result()
+
+    def on_device(self, sequence: Sequence, position: int) -> bool:
+        """Whether the sequence's features are there from this position on."""
+        return sequence in self._places and position in self._places[sequence][0]
+
+    def read(self, spans: abc.Iterable[Span], on_host: bool = True) -> Tensor | None:
+        """The spans' rows in order, or None if there are none. Nobody may write to them."""
+        pieces: list[slice | Span] = []
+        for span in spans:
+            if not (wanted := span.positions):
+                continue
+            held, row = self._places.get(span.sequence, (range(0), 0))
+            if wanted.start < held.start or wanted.stop > held.stop:
+                pieces.append(span)
+                continue
+            start = row + wanted.start - held.start
+            stop = start + len(wanted)
+            if pieces and isinstance(last := pieces[-1], slice) and last.stop == start:
+                pieces[-1] = slice(last.start, stop)
+            else:
+                pieces.append(slice(start, stop))
+        parts = [self._read(piece, on_host) for piece in pieces]
+        return torch.cat(parts) if parts[1:] else next(iter(parts), None)
+
+    def _read(self, piece: slice | Span, on_host: bool) -> Tensor:
+        if isinstance(piece, slice):
+            if not on_host:
+                return self._latest[piece]
+            self._download = self._download or Download(self._latest)
+            return self._download.result()[piece]
+        self.flush()
+        while self._writes:
+            self._writes.popleft().result()
+        rows = self._rows.index_select(0, words(slots_of(piece.sequence.pages, piece.positions)))
+        return rows if on_host else upload(rows, self._device)
+
+    @torch.inference_mode()
+    def _store(self, slots: list[int], download: Download) -> None:
+        self._rows.index_copy_(0, words(slots).long(), download.result())

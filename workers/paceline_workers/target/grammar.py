@@ -5,6 +5,7 @@ from itertools import takewhile
 from operator import eq
 from typing import TYPE_CHECKING
 
+from paceline_kernels.rules import Mask, mask_words
 from paceline_workers.link.messages import Draft
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ class Grammar:
         self._go(tuple(tokens))
         self._at = ()
 
-    def allowed(self, path: Path) -> bytearray:
-        return bytearray(self._go(path).compute_logit_bias()[: self._vocab_size])
+    def allowed(self, path: Path) -> Mask:
+        return self._go(path).compute_bitmask()[: 4 * mask_words(self._vocab_size)]
 
     def shape(self, draft: Draft, budget: int, max_depth: int, ends: Collection[int]) -> Draft:
         """The draft without what the grammar forbids, and with the text that it forces."""

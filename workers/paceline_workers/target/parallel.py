@@ -22,7 +22,8 @@ import torch
 from torch import Tensor
 
 from paceline_workers.errors import PacelineError
-from paceline_workers.target.verifier import Job, Outcome, Verifier
+from paceline_workers.link.futures import FutureTokens
+from paceline_workers.target.verifier import Job, Meanwhile, Outcome, Verifier
 
 Launch = Callable[[int, Path], object]
 """Starts a process on this machine that will follow as a rank, and meet the others in a folder."""
@@ -67,6 +68,8 @@ class Followers:
         return messages
 
     def watch(self, on_lost: Callable[[Exception], object]) -> None:
+        """Have a call, from another thread, if one dies."""
+
         def run() -> None:
             ended = wait(self._connections)  # A follower at work never writes.
             if not self._closed:
@@ -82,15 +85,20 @@ class Followers:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class ParallelVerifier(Verifier):
-    def __init__(self, own: Verifier, followers: Followers) -> None:
-        super().__init__(own.model)
-        self._own, self._followers, self.follower_pids = own, followers, followers.pids
+class ParallelVerifier:
+    """Rank 0's verifier, with every call repeated on the followers."""
 
-    def verify(self, jobs: Sequence[Job]) -> tuple[list[Outcome], Tensor]:
-        jobs = [job._replace(adjustments=dict(job.adjustments or {})) for job in jobs]
+    futures: FutureTokens | None = None  # They would be on this rank's card alone.
+
+    def __init__(self, own: Verifier, followers: Followers) -> None:
+        self.model, self._own, self._followers = own.model, own, followers
+
+    def verify(
+        self, jobs: Sequence[Job], meanwhile: Meanwhile = lambda: None
+    ) -> tuple[list[Outcome], Tensor]:
+        jobs = [job._replace(masks=dict(job.masks or {})) for job in jobs]
         self._followers.send(methodcaller("verify", jobs))
-        return self._own.verify(jobs)
+        return self._own.verify(jobs, meanwhile)
 
     def copy_seat(self, source: int, destination: int) -> None:
         self._followers.send(methodcaller("copy_seat", source, destination))
@@ -98,12 +106,6 @@ class ParallelVerifier(Verifier):
 
     def warm_up(self) -> None:
         self._own.warm_up()
-
-    def watch(self, on_lost: Callable[[Exception], object]) -> None:
-        self._followers.watch(on_lost)
-
-    def close(self) -> None:
-        self._followers.close()
 
 
 @torch.inference_mode()

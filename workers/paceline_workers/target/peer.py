@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from paceline_workers.link.features import to_bytes
+from paceline_kernels.layout import chain
+from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import (
     NO_DRAFT,
     Ask,
@@ -13,7 +14,7 @@ from paceline_workers.link.messages import (
     Link,
     Update,
 )
-from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.features import FeatureStore, Span
 from paceline_workers.target.sequence import Sequence
 from paceline_workers.target.tally import Tally
 
@@ -28,14 +29,22 @@ class _Progress:
     features: int = 0
     asked: tuple[int, Ask] | None = None
     """What the unanswered message asks for, and after how many tokens."""
-    draft: tuple[int, Draft] | None = None
+    draft: tuple[int, Draft] = (0, NO_DRAFT)
 
 
 class Peer:
     """At most one message is unanswered, so a slow drafter builds no backlog."""
 
-    def __init__(self, link: Link, features: FeatureStore, vocab_size: int, tally: Tally) -> None:
+    def __init__(
+        self,
+        link: Link,
+        features: FeatureStore,
+        vocab_size: int,
+        tally: Tally,
+        futures: FutureTokens | None,
+    ) -> None:
         self.link, self._features, self._vocab_size = link, features, vocab_size
+        self._futures = futures if link.local else None
         self.sequences: dict[Sequence, _Progress] = {}
         self.released: list[str] = []
         self.late = False
@@ -55,40 +64,39 @@ class Peer:
 
     def draft(self, sequence: Sequence) -> Draft | None:
         """The answer for where the sequence now stands, cut to its present budget."""
-        length, (tokens, parents) = self.sequences[sequence].draft or (0, ([], []))
+        length, draft = self.sequences[sequence].draft
+        if length != len(sequence.tokens):
+            return None
         budget = sequence.plan.budget
-        return (
-            Draft(tokens[:budget], parents[: budget + 1])
-            if length == len(sequence.tokens)
-            else None
-        )
+        return Draft(draft.tokens[:budget], draft.parents[: budget + 1])
 
     def has_asked(self, sequence: Sequence) -> bool:
         """Whether its draft is here, or on its way."""
-        progress = self.sequences[sequence]
-        return any(
-            each and each[0] == len(sequence.tokens) for each in (progress.asked, progress.draft)
-        )
-
-    def lag(self, sequence: Sequence) -> int:
-        return max(0, sequence.cached - self.sequences[sequence].features)
+        progress, length = self.sequences[sequence], len(sequence.tokens)
+        return progress.draft[0] == length or bool(progress.asked and progress.asked[0] == length)
 
     def send(self, asking: list[Sequence], feeding: list[Sequence]) -> None:
         """One message, if there is anything to say. Those nearest to being up to date go first."""
-        room = (
-            max(1, min(PIECE_ROWS, PIECE_BYTES // self._features.row_bytes))
-            if self._features.row_bytes
-            else 2**30
-        )
-        updates = []
-        for sequence in sorted(asking, key=self.lag) + [each for each in feeding if self.lag(each)]:
-            if room:
-                before = self.lag(sequence)
-                updates.append(self._update(sequence, room, sequence in asking))
-                room -= before - self.lag(sequence)
+        row_bytes, updates, spans = self._features.row_bytes, [], []
+        room = max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes)) if row_bytes else 2**30
+        lags = {s: max(0, s.cached - self.sequences[s].features) for s in (*asking, *feeding)}
+        if sum(lags.values()) > room:  # Otherwise the batch's order keeps their rows together.
+            asking = sorted(asking, key=lags.__getitem__)
+        for index, sequence in enumerate(asking + [each for each in feeding if lags[each]]):
+            start, lag = self.sequences[sequence].features, lags[sequence]
+            # What need not leave the device costs a message nothing.
+            free = self.link.local and self._features.on_device(sequence, start)
+            if free or room:
+                rows = lag if free else min(room, lag)
+                updates.append(update := self._update(sequence, rows, index < len(asking)))
+                spans.append(Span(sequence, range(start, start + update.rows)))
+                room -= 0 if free else update.rows
         if updates or self.released:
             self._round, self._sent_at = self._round + 1, time.monotonic()
-            self.link.send(DraftRequest(self._round, self.released, updates, self._features.type))
+            features = self._features.read(spans, on_host=not self.link.local)
+            self.link.send(
+                DraftRequest(self._round, self.released, updates, features, self._futures)
+            )
             self.released = []
 
     def wait(self, deadline: float) -> bool:
@@ -109,21 +117,19 @@ class Peer:
                 self._take(reply)
         return True
 
-    def _update(self, sequence: Sequence, room: int, asking: bool) -> Update:
-        sent, plan, sampling = self.sequences[sequence], sequence.plan, sequence.request.sampling
+    def _update(self, sequence: Sequence, rows: int, asking: bool) -> Update:
+        sent, plan, request = self.sequences[sequence], sequence.plan, sequence.request
+        wanted = bool(self._features.row_bytes)
         # After a prefix hit, first learn how much of it the drafter has too.
-        reuse = sequence.reused if self._features.row_bytes and not sent.tokens else 0
-        end = sent.features + (0 if reuse else min(room, self.lag(sequence)))
-        ask = None
+        reuse = sequence.reused if wanted and not sent.tokens else 0
+        end, ask = sent.features + (0 if reuse else rows), None
         if asking and end == sequence.cached:
-            branching, seed = plan.mode == "tree", sampling.seed % 2**64
-            ask = Ask(
-                branching, plan.budget, sequence.max_depth, plan.prices, sampling.temperature, seed
-            )
+            limits = plan.mode == "tree", plan.budget, sequence.max_depth, plan.prices
+            sampling = request.sampling
+            ask = Ask(*limits, sampling.temperature, sampling.seed % 2**64, plan.expected)
             sent.asked = len(sequence.tokens), ask
         tokens = sequence.tokens[sent.tokens :]
-        features = to_bytes(self._features.read(sequence, sent.features, end))
-        update, request = Update(sequence.id, tokens, features, ask, reuse), sequence.request
+        update = Update(sequence.id, tokens, wanted * (end - sent.features), ask, reuse)
         if not sent.tokens:
             update = update._replace(
                 cache_salt=request.cache_salt,
@@ -147,11 +153,17 @@ class Peer:
                 )
 
     def _is_sound(self, draft: Draft, ask: Ask) -> bool:
-        if len(draft.tokens) > ask.budget or len(draft.parents) != len(draft.tokens) + 1:
+        tokens, parents = draft
+        if len(tokens) > ask.budget or len(parents) != len(tokens) + 1 or parents[0] != -1:
             return False
+        future = self._futures and tokens and tokens[0] in self._futures.ids
+        if tokens and not (future or 0 <= min(tokens) <= max(tokens) < self._vocab_size):
+            return False
+        if parents == list(chain(len(parents))):
+            return len(tokens) <= ask.max_depth
         depths = [0]
-        for token, parent in zip(draft.tokens, draft.parents[1:], strict=True):
-            if not (0 <= token < self._vocab_size and 0 <= parent < len(depths)):
+        for parent in parents[1:]:
+            if not 0 <= parent < len(depths):
                 return False
             depths.append(depths[parent] + 1)
-        return draft.parents[0] == -1 and max(depths) <= ask.max_depth
+        return max(depths) <= ask.max_depth

@@ -45,8 +45,10 @@ class PrefixCache:
 
     def note(self, sequence: Sequence, before: int) -> None:
         """After a step that took a sequence on from position `before`."""
-        keys = sequence.keys
         whole = sequence.cached // PAGE_SIZE
+        if whole == before // PAGE_SIZE:
+            return
+        keys = sequence.keys
         self._pool.publish(sequence.pages, keys, range(before // PAGE_SIZE, whole))
         if sequence.marks[:1] == [sequence.cached]:
             del sequence.marks[0]

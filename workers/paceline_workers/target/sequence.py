@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from paceline_kernels.layout import Segment, chain
 from paceline_workers.link.messages import Draft
+from paceline_workers.paging import Pages, no_pages
 from paceline_workers.prefixes import PrefixKeys
 from paceline_workers.requests import FinishReason, Logprobs, Plan, Request
-from paceline_workers.target.steering import Steering, TreeAdjustments
+from paceline_workers.target.steering import Steering, TreeMasks
 from paceline_workers.target.verifier import Job
 
 
@@ -19,7 +20,7 @@ class Sequence:
     """The prompt, then the output. The last output token is the anchor: chosen, but not yet run."""
     cached: int = 0
     """How many leading tokens have their keys, values and features in `pages`."""
-    pages: list[int] = field(default_factory=list)
+    pages: Pages = field(default_factory=no_pages)
     seat: int = 0
     """Its own while it runs."""
     reused: int = 0
@@ -29,15 +30,11 @@ class Sequence:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._keys = PrefixKeys(self.request.cache_salt)
+        self.id, self._keys = self.request.id, PrefixKeys(self.request.cache_salt)
 
     @property
     def keys(self) -> PrefixKeys:
         return self._keys.cover(self.tokens[self._keys.covered :])
-
-    @property
-    def id(self) -> str:
-        return self.request.id
 
     @property
     def generated(self) -> int:
@@ -65,25 +62,27 @@ class Sequence:
 
     def round(self, draft: Draft) -> Job:
         segment = Segment(self.pages, self.cached, draft.parents, self.seat, not draft.tokens)
-        tokens, steered = [self.tokens[-1], *draft.tokens], self.steering.applies(len(draft.tokens))
-        adjustments = TreeAdjustments(self.steering, tokens, segment) if steered else None
-        return Job(tokens, segment, self.request.sampling, adjustments, self.request.logprobs)
+        tokens, steering, request = [self.tokens[-1], *draft.tokens], self.steering, self.request
+        masks = TreeMasks(steering, tokens, segment) if steering.masks(len(draft.tokens)) else None
+        return Job(tokens, segment, request.sampling, steering.entries, masks, request.logprobs)
 
     def chunk(self, rows: int) -> Job:
         segment = Segment(self.pages, self.cached, chain(rows), self.seat, settled=True)
-        ends_prompt = rows == self.backlog and not self.generated
-        sampling = self.request.sampling if ends_prompt else None
-        steered, end = ends_prompt and self.steering.applies(0), self.cached + rows
-        adjustments = {rows - 1: self.steering.after(())} if steered else None
+        steering, end = self.steering, self.cached + rows
         given = self.tokens[self.cached + 1 : end + 1] if self.scores_prompt else []
-        tokens = self.tokens[self.cached : end]
-        return Job(tokens, segment, sampling, adjustments, self.request.logprobs, given)
+        job = Job(self.tokens[self.cached : end], segment, None, given=given)
+        if rows == self.backlog and not self.generated:
+            masks = {rows - 1: steering.mask_after(())} if steering.masks(0) else None
+            job = job._replace(
+                sampling=self.request.sampling, entries=steering.entries, masks=masks
+            )
+        return job._replace(logprobs=self.request.logprobs)
 
     def extend(self, tokens: list[int]) -> list[int]:
         """Returns those that it took before it finished."""
-        before = len(self.tokens)
-        for token in tokens:
-            if not self.finish_reason:
-                self.tokens.append(token)
-        self.steering.extend(self.tokens[before:])
-        return self.tokens[before:]
+        stops, taken = self.request.stop_token_ids, tokens[: self.max_depth + 1]
+        if not stops.isdisjoint(taken):
+            taken = taken[: 1 + min(map(taken.index, stops.intersection(taken)))]
+        self.tokens += taken
+        self.steering.extend(taken)
+        return taken

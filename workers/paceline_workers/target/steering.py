@@ -1,14 +1,13 @@
 """The rules that make a token depend on those before it. A node sees its own ancestors only."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from paceline_kernels.layout import Segment
+from paceline_kernels.rules import ENTRY, Entries, Mask, mask_words
 from paceline_workers.requests import Request
-from paceline_workers.target.adjustments import Adjustment
 from paceline_workers.target.grammar import Grammar, Path
 
 
@@ -17,63 +16,64 @@ class Steering:
 
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
         self.grammar, self._request, self._vocab_size = grammar, request, vocab_size
-        self._counts, self._length = Counter[int](), 0
-        repeats = request.sampling.repetition_penalty != 1
-        self._prompt = np.unique(np.array(request.prompt, np.int64)) if repeats else None
+        self._generated, self._length = set[int](), 0
+        sampling, bias = request.sampling, request.sampling.logit_bias
+        prompted = set(request.prompt if sampling.repetition_penalty != 1 else ())
+        listed = [(token, bias.get(token, 0), 0, token in prompted) for token in {*bias, *prompted}]
+        self._places = {entry[0]: place for place, entry in enumerate(listed)}
+        self._penalises = sampling.penalises
+        self._entries = np.zeros(len(listed) + self._penalises * request.max_tokens, ENTRY)
+        self._entries[: len(listed)] = listed
         self.extend(request.output)
 
+    @property
+    def entries(self) -> Entries:
+        """The tokens that have a bias, or that a penalty bears on."""
+        return self._entries[: len(self._places)]
+
     def extend(self, tokens: Sequence[int]) -> None:
-        self._counts.update(tokens)
+        self._generated.update(tokens)
         self._length += len(tokens)
+        for token in tokens if self._penalises else ():
+            entry = self._entries[self._places.setdefault(token, len(self._places))]
+            entry["token"], entry["count"] = token, entry["count"] + 1
         if self.grammar:
             self.grammar.extend([t for t in tokens if t not in self._request.stop_token_ids])
 
-    def applies(self, depth: int) -> bool:
-        """Whether any rule may bear on a tree of this depth."""
+    def masks(self, depth: int) -> bool:
+        """Whether tokens may be ruled out in a tree of this depth."""
         request, limit = self._request, self._request.reasoning_limit
-        due = limit and self._length + depth >= limit.tokens and limit.closer not in self._counts
-        early = self._length < request.min_tokens
-        return bool(self.grammar or request.sampling.penalises or early or due)
+        due = limit and self._length + depth >= limit.tokens and limit.closer not in self._generated
+        return bool(self.grammar or self._length < request.min_tokens or due)
 
-    def after(self, path: Path) -> Adjustment:
-        allowed = self._allowed(path)
-        if not self._request.sampling.penalises:
-            return Adjustment(allowed)
-        counts = self._counts.copy()
-        counts.update(path)
-        generated, times = (np.fromiter(each, np.int64) for each in (counts, counts.values()))
-        seen = generated[:0] if self._prompt is None else np.concatenate([self._prompt, generated])
-        return Adjustment(allowed, seen, generated, times)
-
-    def _allowed(self, path: Path) -> bytearray | None:
+    def mask_after(self, path: Path) -> Mask | None:
+        """Worked out on integers with a bit for each token."""
         request, length = self._request, self._length + len(path)
-        allowed = self.grammar.allowed(path) if self.grammar else None
-        if (limit := request.reasoning_limit) and length >= limit.tokens:
-            opened, closed = (t in self._counts or t in path for t in (limit.opener, limit.closer))
-            if (opened or limit.opener is None) and not closed:
-                only = bytearray(self._vocab_size)
-                only[limit.closer] = 1
-                if allowed is None or allowed[limit.closer]:  # Not in the middle of a character.
-                    return only
-        if length < request.min_tokens:
-            others = bytearray(allowed or b"\1" * self._vocab_size)
-            for token in request.stop_token_ids:
-                others[token] = 0
-            if others.count(0) < len(others):  # A grammar that is complete still ends.
-                return others
-        return allowed
+        mask = self.grammar.allowed(path) if self.grammar else None
+        limit = request.reasoning_limit
+        if length >= request.min_tokens and not (limit and length >= limit.tokens):
+            return mask
+        allowed = int.from_bytes(mask, "little") if mask else (1 << self._vocab_size) - 1
+        if length < request.min_tokens:  # A grammar that is complete still ends.
+            allowed = allowed & ~sum(1 << token for token in request.stop_token_ids) or allowed
+        if limit and length >= limit.tokens:
+            opened, closed = (t in self._generated or t in path for t in limit[1:])
+            if (opened or limit.opener is None) and not closed:  # Not in the middle of a character.
+                allowed = allowed & 1 << limit.closer or allowed
+        return allowed.to_bytes(4 * mask_words(self._vocab_size), "little")
 
 
 @dataclass(frozen=True)
-class TreeAdjustments(Mapping[int, Adjustment]):
+class TreeMasks(Mapping[int, Mask | None]):
     """By row. Each is worked out when it is asked for, so a walk pays only for its own path."""
 
     steering: Steering
     tokens: Sequence[int]
     segment: Segment
 
-    def __getitem__(self, row: int) -> Adjustment:
-        return self.steering.after(tuple(self.tokens[at] for at in self.segment.path_to(row)[1:]))
+    def __getitem__(self, row: int) -> Mask | None:
+        path = tuple(self.tokens[at] for at in self.segment.path_to(row)[1:])
+        return self.steering.mask_after(path)
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(len(self)))

@@ -13,6 +13,7 @@ from paceline_workers.checkpoints.files import write_atomically
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.features import Span
 from paceline_workers.target.sequence import Sequence
 
 BATCH = 32
@@ -54,7 +55,8 @@ class Corpus:
         """Answer the requests, yielding the number finished in each step."""
 
         def save(sequence: Sequence) -> None:
-            features = engine.features.read(sequence, 0, sequence.cached)
+            features = engine.features.read([Span(sequence, range(sequence.cached))])
+            assert features is not None
             tensors = {"tokens": torch.tensor(sequence.tokens), "features": features}
             write_atomically(self._path(sequence.request), lambda path: save_file(tensors, path))
 

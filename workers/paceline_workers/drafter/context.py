@@ -1,0 +1,68 @@
+"""A block drafter's cache: each request's features, as keys and values in pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from paceline_kernels.layout import PAGE_SIZE, Segment, chain
+from paceline_kernels.transfers import upload
+from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.paging import PagePool, Pages, no_pages
+from paceline_workers.prefixes import PrefixKeys
+
+
+@dataclass(eq=False)
+class Context:
+    pages: Pages = field(default_factory=no_pages)
+    length: int = 0
+    whole: bool = True
+    """False once a position did not fit. Such a context is never read again."""
+    keys: PrefixKeys = field(default_factory=PrefixKeys)
+
+
+class ContextCache:
+    def __init__(
+        self, model: DFlashModel, store: Callable[[Tensor, Sequence[Segment]], None]
+    ) -> None:
+        self.pool = PagePool(model.pages)
+        self.feature_width = len(model.config.taps) * model.config.stack.hidden_size
+        self._model, self._store = model, store
+
+    def extend(self, additions: Sequence[tuple[Context, int]], pieces: Sequence[Tensor]) -> None:
+        """Give each context its number of the pieces' rows, with room for a block after them."""
+        segments, stored, first, model = [], [], 0, self._model
+        for context, rows in additions:
+            start, needed = context.length, context.length + rows + model.config.block_size
+            context.whole &= needed <= model.positions
+            if not (context.whole and self.pool.grow(context.pages, needed)):
+                self.release(context)
+            elif rows:
+                segments.append(Segment(context.pages, start, chain(rows)))
+                stored.append((context, slice(first, first + rows)))
+                context.length += rows
+            first += rows
+        if not stored:
+            return
+        device = model.backend.device
+        features = torch.cat([upload(each, device) for each in pieces]) if pieces[1:] else pieces[0]
+        if sum(len(segment.parents) for segment in segments) < first:
+            features = torch.cat([features[rows] for _, rows in stored])
+        self._store(features, segments)
+        for (context, _), segment in zip(stored, segments, strict=True):
+            whole = min(context.length // PAGE_SIZE, len(context.keys))
+            if pages := range(segment.cached // PAGE_SIZE, whole):
+                self.pool.publish(context.pages, context.keys, pages)
+
+    def reuse(self, context: Context, limit: int) -> int:
+        """Start a new context from cached pages. Returns its length."""
+        if context.whole and not context.pages:
+            keys = context.keys[: max(limit, 0) // PAGE_SIZE]
+            self.pool.share(context.pages, keys[: self.pool.known(keys)])
+            context.length = len(context.pages) * PAGE_SIZE
+        return context.length
+
+    def release(self, context: Context) -> None:
+        self.pool.release(context.pages)
+        context.whole = False
