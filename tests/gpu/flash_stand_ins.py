@@ -22,9 +22,10 @@ def _attend(q, k, v, pages, length, causal, window):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype), log_sums
 
 
-def _ragged(q, k, v, starts, lengths, table, causal, window):
+def _ragged(q, k, v, starts, lengths, table, causal, window, out):
     assert starts.dtype == lengths.dtype == torch.int32
-    out, log_sums = torch.full_like(q, torch.nan), q.new_full(q.shape[1::-1], torch.nan).float()
+    out = torch.full_like(q, torch.nan) if out is None else out
+    log_sums = q.new_full(q.shape[1::-1], torch.nan).float()
     for index, length in enumerate(lengths.tolist()):
         rows = slice(*starts[index : index + 2].tolist())
         out[rows], log_sums[:, rows] = _attend(q[rows], k, v, table[index], length, causal, window)
@@ -36,7 +37,8 @@ def in_vllm(supported):
 
     def varlen(
         q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None,
-        causal=False, window_size=None, block_table=None, return_softmax_lse=False, fa_version=2,
+        causal=False, window_size=None, block_table=None, return_softmax_lse=False, out=None,
+        fa_version=2,
     ):  # fmt: skip
         assert fa_version in supported
         assert cu_seqlens_k is None
@@ -44,7 +46,7 @@ def in_vllm(supported):
         assert seqused_k.max() <= max_seqlen_k
         module.ran.append(fa_version)
         window = window_size or (-1, -1)
-        both = _ragged(q, k, v, cu_seqlens_q, seqused_k, block_table, causal, window)
+        both = _ragged(q, k, v, cu_seqlens_q, seqused_k, block_table, causal, window, out)
         return both if return_softmax_lse else both[0]
 
     module = SimpleNamespace(
@@ -58,9 +60,10 @@ def in_vllm(supported):
 
 def _varlen_alone(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    causal=False, window_size=(-1, -1), block_table=None,
+    causal=False, window_size=(-1, -1), block_table=None, *, out=None,
 ):  # fmt: skip
-    return _ragged(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, causal, window_size)[0]
+    lengths = cu_seqlens_k.diff()
+    return _ragged(q, k, v, cu_seqlens_q, lengths, block_table, causal, window_size, out)[0]
 
 
 def _with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal, return_softmax_lse):

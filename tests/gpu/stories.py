@@ -13,6 +13,17 @@ TREE = [-1, 0, 0, 1, 1, 1, 2, 4, 3, 4, 7, 9, 9, 6]
 PATH = [0, 1, 4, 9, 12]
 
 
+def sum_dots_in_order(monkeypatch):
+    """The interpreter's `tl.dot` is BLAS's, which unlike a card rounds each row by its place."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(_, a, b, sums, *options):
+        products = a.data.astype("float32")[..., None] * b.data[..., None, :, :]
+        return TensorHandle(products.cumsum(-2)[..., -1, :] + sums.data, sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+
 def stories(prompt):
     """Each is a list of steps, and a step is the sequence's (cached, parents, settled, kept rows).
 

@@ -1,30 +1,66 @@
 """Paged tree attention, for prompts, chains, trees and a drafter's blocks alike.
 
-A few rows cannot fill a GPU, so their keys are split among programs. Each gives a *part*: a softmax
-over its own keys, with the logarithm of that softmax's denominator. A second kernel merges them.
-"""
+Keys go in tiles that start at multiples of the tile's size. A few rows cannot fill a GPU, so their
+tiles are dealt out in turn to several *splits*, whose parts are then merged.
 
-from typing import NamedTuple
+To be deterministic, the tiles and splits never vary, and a tree node takes its ancestors at their
+positions instead of their slots. A tile that a row cannot see leaves its sums exactly as they were.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.gpu.launch import cdiv, kernel, padded, programs_to_fill, rows_per_program
+from paceline_kernels.gpu.launch import cdiv, kernel, padded, programs_to_fill
+from paceline_kernels.gpu.merge import Gate, Parts, gate_of, gated, merge
 from paceline_kernels.gpu.rope import rotate_and_store
 from paceline_kernels.layout import PAGE_SIZE, Layout
-from paceline_kernels.reference import Attention, AttentionSpec
+from paceline_kernels.reference import NO_WINDOW, Attention, AttentionSpec
 
 _MAX_SPLITS = 32
+_FIXED_SPLITS, _FIXED_TILE = 8, 32
 _PAGE = tl.constexpr(PAGE_SIZE)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Parts(NamedTuple):
-    outputs: Tensor
-    """[parts, rows, heads, head_dim]"""
-    log_sums: Tensor
-    """[parts, rows, heads], infinite where a part had no key to see."""
+@kernel
+def _absorb(
+    sums: tl.tuple,
+    query: tl.tensor,
+    cache: tl.tuple,
+    slot: tl.tensor,
+    present: tl.tensor | None,
+    visible: tl.tensor | None,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Adds some of a sequence's slots to a running softmax, in base 2. A mask of None is full."""
+    peak, total, weighted = sums
+    keys, values, table = cache
+    dim = tl.arange(0, query.shape[1])[None, :]
+    if present is None:
+        page, stored = tl.load(table + slot // _PAGE), dim < HEAD_DIM
+    else:
+        page = tl.load(table + slot // _PAGE, mask=present, other=0)
+        stored = present[:, None] & (dim < HEAD_DIM)
+    at = (page * _PAGE + slot % _PAGE).to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + dim
+    key = tl.load(keys + at, mask=stored, other=0.0)
+    value = tl.load(values + at, mask=stored, other=0.0)
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (_LOG2_E * HEAD_DIM**-0.5)
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    weighted *= fade[:, None]
+    weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
+    return new_peak, total * fade + tl.sum(weights, axis=1), weighted
+
+
+@kernel
+def _first_tile(slot: tl.tensor, split: tl.tensor, splits: int, SIZE: tl.constexpr) -> tl.tensor:
+    """Where a split's first tile begins, of those that end after `slot`."""
+    return (slot // SIZE + (split + splits - slot // SIZE % splits) % splits) * SIZE
 
 
 @kernel
@@ -34,9 +70,12 @@ def attend_kernel(
     values: tl.tensor,
     outputs: tl.tensor,
     log_sums: tl.tensor,
+    out: tl.tensor,
+    gates: tl.tensor,
     positions: tl.tensor,
     enters: tl.tensor,
     exits: tl.tensor,
+    parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
     table_starts: tl.tensor,
@@ -45,121 +84,115 @@ def attend_kernel(
     splits: int,
     window: int,
     ahead: int,
-    scale: float,
+    gate_stride: int,
+    GATE: tl.constexpr,
+    GATE_SPAN: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    WINDOWED: tl.constexpr,
     ANCHORED: tl.constexpr,
+    BY_POSITION: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes BLOCK_Q of a segment's (row, head) pairs of one KV head, and a split."""
-    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    """A program takes BLOCK_Q of a segment's (row, head) pairs of one KV head, and a split.
+
+    A lone split writes `out`, if there is one. Otherwise each writes its part.
+    """
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's longest sums start first.
+    first_pair, split = program // splits * BLOCK_Q, program % splits
     segment, kv_head = tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + segment)
     length = tl.load(starts + segment + 1) - start
-    if tile * BLOCK_Q >= length * GROUP:
+    if first_pair >= length * GROUP:
         return
     before, table = tl.load(cached + segment), tables + tl.load(table_starts + segment)
+    cache = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, table
 
-    pair = tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    row = start + tl.minimum(pair // GROUP, length - 1)
-    head = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + pair % GROUP
-    dim = tl.arange(0, BLOCK_D)[None, :]
-    query = tl.load(queries + head[:, None] * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
-    position, enter = tl.load(positions + row), tl.load(enters + row)
+    pair, dim = first_pair + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
+    node, head = tl.minimum(pair // GROUP, length - 1), kv_head * GROUP + pair % GROUP
+    place = (start + node).to(tl.int64) * KV_HEADS * GROUP + head
+    query = tl.load(queries + place[:, None] * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
+    position, enter = tl.load(positions + start + node), tl.load(enters + start + node)
 
-    begin, end = tl.maximum(before - window, 0), before + length
+    # These rows see slots from `begin` to `end`. Each one below `common` lies behind them all.
+    first_node, last_node = first_pair // GROUP, (first_pair + BLOCK_Q - 1) // GROUP
+    common, end = before, before + length
     if CAUSAL:  # Ancestors come before their descendants.
-        end = tl.minimum(end, before + ((tile + 1) * BLOCK_Q - 1) // GROUP + 1)
-    share = ((end - begin - 1) // (splits * BLOCK_K) + 1) * BLOCK_K
-    begin, end = begin + split * share, tl.minimum(end, begin + (split + 1) * share)
-    # Finite, so that a block of keys that a row cannot see at all leaves no NaN behind.
-    peak = tl.full([BLOCK_Q], -1e30, tl.float32)
-    total = tl.full([BLOCK_Q], 0, tl.float32)
-    weighted = tl.full([BLOCK_Q, BLOCK_D], 0, tl.float32)
-    for first in range(begin, end, BLOCK_K):
-        index = first + tl.arange(0, BLOCK_K)
-        present = index < end
-        page = tl.load(table + index // _PAGE, mask=present, other=0).to(tl.int64)
-        where = ((page * _PAGE + index % _PAGE) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dim
-        stored = present[:, None] & (dim < HEAD_DIM)
-        key = tl.load(keys + where, mask=stored, other=0.0)
-        value = tl.load(values + where, mask=stored, other=0.0)
-
-        new, key_row = present & (index >= before), start + index - before
-        key_position = tl.where(new, tl.load(positions + key_row, mask=new, other=0), index)
-        behind = position[:, None] - key_position[None, :]
-        visible = present[None, :] & (-behind < ahead)
-        if not ANCHORED:
-            visible &= behind < window
-        if CAUSAL:  # A cached key gets the interval that contains every row.
-            key_enter = tl.load(enters + key_row, mask=new, other=0)
-            key_exit = tl.load(exits + key_row, mask=new, other=2**30)
-            visible &= (key_enter[None, :] <= enter[:, None]) & (enter[:, None] < key_exit[None, :])
-
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        total = total * fade + tl.sum(weights, axis=1)
-        weighted = tl.dot(
-            weights.to(value.dtype), value, weighted * fade[:, None], input_precision="ieee"
+        is_chain = tl.load(positions + start + length - 1) == end - 1
+        common, end = (
+            before + tl.where(is_chain, first_node, 0),
+            tl.minimum(end, before + last_node + 1),
         )
-        peak = new_peak
+    begin = tl.maximum(before - window if ANCHORED else common - window + 1, 0)
+    oldest = begin + 0 * position if ANCHORED else position - window + 1
+    common = common // BLOCK_K * BLOCK_K
 
-    head += split.to(tl.int64) * rows * KV_HEADS * GROUP
-    real, divisor = pair < length * GROUP, tl.maximum(total, 1e-30)
-    tl.store(log_sums + head, tl.where(total > 0, peak + tl.log(divisor), float("-inf")), mask=real)
-    at = outputs + head[:, None] * HEAD_DIM + dim
-    tl.store(at, weighted / divisor[:, None], mask=real[:, None] & (dim < HEAD_DIM))
-
-
-@kernel
-def merge_kernel(
-    outputs: tl.tensor,
-    log_sums: tl.tensor,
-    gates: tl.tensor,
-    out: tl.tensor,
-    slots: tl.tensor,
-    rows: int,
-    splits: int,
-    gate_stride: int,
-    GATE: tl.constexpr,
-    GATE_SPAN: tl.constexpr,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-) -> None:
-    """Also applies any gate. Padding rows, which no part covers, come out as zero."""
-    pair = tl.program_id(0).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    row, dim = pair // HEADS, tl.arange(0, BLOCK_D)[None, :]
-    live = tl.load(slots + row, mask=row < rows, other=-1) >= 0
-    peak, total = tl.full([BLOCK_H, 1], -1e30, tl.float32), tl.full([BLOCK_H, 1], 0, tl.float32)
-    merged = tl.full([BLOCK_H, BLOCK_D], 0, tl.float32)
-    for split in range(splits):
-        at = split * rows * HEADS + pair
-        log_sum = tl.load(log_sums + at, mask=live, other=float("-inf"))
-        seen = tl.abs(log_sum) < float("inf")  # FlashAttention 2 says +inf for no keys.
-        log_sum = tl.where(seen, log_sum, float("-inf"))
-        part = tl.load(outputs + at * HEAD_DIM + dim, mask=seen & (dim < HEAD_DIM), other=0.0)
-        new_peak = tl.maximum(peak, log_sum)
-        weight, fade = tl.exp(log_sum - new_peak), tl.exp(peak - new_peak)
-        merged, total = merged * fade + part.to(tl.float32) * weight, total * fade + weight
-        peak = new_peak
-    merged /= tl.maximum(total, 1e-30)
-    real = (row < rows) & (dim < HEAD_DIM)
-    if GATE is not None:
-        column = (pair % HEADS * HEAD_DIM + dim) // GATE_SPAN
-        gate = tl.load(gates + row * gate_stride + column, mask=real, other=0.0).to(tl.float32)
-        if GATE == "sigmoid":
-            merged /= 1 + tl.exp(-gate)
+    # The peak is finite, so that a tile that a row cannot see at all leaves no NaN behind.
+    sums = (
+        tl.full([BLOCK_Q], -1e30, tl.float32),
+        tl.full([BLOCK_Q], 0, tl.float32),
+        tl.full([BLOCK_Q, BLOCK_D], 0, tl.float32),
+    )
+    lane, step = tl.arange(0, BLOCK_K), splits * BLOCK_K
+    for first in range(_first_tile(begin, split, splits, BLOCK_K), common, step):
+        slot = first + lane
+        if WINDOWED:
+            near = slot[None, :] >= oldest[:, None]
+            sums = _absorb(sums, query, cache, slot, slot >= begin, near, KV_HEADS, HEAD_DIM)
         else:
-            merged *= tl.maximum(gate, 0.0) + tl.log(1 + tl.exp(-tl.abs(gate)))
-    tl.store(out + pair * HEAD_DIM + dim, merged, mask=real)
+            sums = _absorb(sums, query, cache, slot, None, None, KV_HEADS, HEAD_DIM)
+
+    rest = _first_tile(common, split, splits, BLOCK_K)
+    if BY_POSITION:
+        # A pass takes the path to the last row still waiting, and serves all the rows on it.
+        waiting = tl.where(rest < end, node, -1)
+        while tl.max(waiting) >= 0:
+            leaf = tl.max(waiting)
+            leaf_at, leaf_enter = tl.load(positions + start + leaf), tl.load(enters + start + leaf)
+            served = (waiting >= 0) & (enter <= leaf_enter)
+            served &= leaf_enter < tl.load(exits + start + node)
+            waiting = tl.where(served, -1, waiting)
+            for first in tl.range(rest, leaf_at + 1, step, num_stages=1):
+                index = first + lane
+                slot, above, above_at = index, leaf, leaf_at
+                while before + above != above_at:  # From there up, slots are positions.
+                    slot = tl.where(index == above_at, before + above, slot)
+                    above, above_at = tl.load(parents + start + above), above_at - 1
+                visible = (index[None, :] >= oldest[:, None]) & (
+                    index[None, :] <= position[:, None]
+                )
+                present, visible = (index >= begin) & (index <= leaf_at), visible & served[:, None]
+                sums = _absorb(sums, query, cache, slot, present, visible, KV_HEADS, HEAD_DIM)
+    else:
+        for first in tl.range(rest, end, step, num_stages=1):
+            slot = first + lane
+            present, key_row = (slot >= begin) & (slot < end), start + slot - before
+            new = present & (slot >= before)
+            key_at = tl.where(new, tl.load(positions + key_row, mask=new, other=0), slot)[None, :]
+            visible = present[None, :] & (key_at >= oldest[:, None])
+            if CAUSAL:  # A cached key gets the interval that contains every row.
+                visible &= tl.load(enters + key_row, mask=new, other=0)[None, :] <= enter[:, None]
+                visible &= enter[:, None] < tl.load(exits + key_row, mask=new, other=2**30)[None, :]
+            else:
+                visible &= key_at - position[:, None] < ahead
+            sums = _absorb(sums, query, cache, slot, present, visible, KV_HEADS, HEAD_DIM)
+
+    peak, total, weighted = sums
+    real, divisor = pair < length * GROUP, tl.maximum(total, 1e-30)
+    weighted, kept = weighted / divisor[:, None], real[:, None] & (dim < HEAD_DIM)
+    if out is not None and splits == 1:
+        own = gates + (start + node).to(tl.int64)[:, None] * gate_stride
+        weighted = gated(weighted, own, head[:, None] * HEAD_DIM + dim, kept, GATE, GATE_SPAN)
+        tl.store(out + place[:, None] * HEAD_DIM + dim, weighted, mask=kept)
+    else:
+        place += split.to(tl.int64) * rows * KV_HEADS * GROUP
+        log_sum = tl.where(total > 0, peak / _LOG2_E + tl.log(divisor), float("-inf"))
+        tl.store(log_sums + place, log_sum, mask=real)
+        tl.store(outputs + place[:, None] * HEAD_DIM + dim, weighted, mask=kept)
 
 
 class TritonAttention(Attention):
@@ -172,48 +205,56 @@ class TritonAttention(Attention):
         self._deterministic = deterministic
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
-        heads, dim = self.spec.heads, self.head_dim
-        parts = self.parts(rotate_and_store(self, projected, heads, layout), layout)
-        gates = projected[:, (heads + 2 * self.kv_heads) * dim :] if self.spec.gate else projected
-        span = heads * dim // gates.shape[1] if self.spec.gate else 1
-        out, each = (
-            projected.new_empty(layout.rows, heads * dim),
-            max(1, rows_per_program(dim) // 8),
-        )
-        merge_kernel[(cdiv(layout.rows * heads, each),)](
-            *(*parts, gates, out, layout.by_row.slots, layout.rows, len(parts.outputs)),
-            *(gates.stride(0), self.spec.gate, span, heads, dim, padded(dim), each),
-        )
-        return out
+        queries = rotate_and_store(self, projected, self.spec.heads, layout)
+        return self.finish(queries, gate_of(self, projected), layout).flatten(1)
 
     def store(self, kv: Tensor, layout: Layout) -> None:
         rotate_and_store(self, kv, 0, layout)
 
-    def parts(self, queries: Tensor, layout: Layout, own_rows_only: bool = False) -> Parts:
-        """With `own_rows_only` the cached keys are left out, and a last part is left to fill."""
+    def finish(self, queries: Tensor, gate: Gate, layout: Layout) -> Tensor:
+        """Attends and gates. Padding rows come out as zero."""
+        tiles = cdiv(layout.rows * self.spec.heads // self.kv_heads, self._tile(layout))
+        splits = cdiv(programs_to_fill(queries.device), max(layout.count, tiles) * self.kv_heads)
+        splits = _FIXED_SPLITS if self._deterministic else min(splits, _MAX_SPLITS)
+        if splits == 1:
+            out = torch.zeros_like(queries)
+            self.launch(queries, gate, layout, 1, Parts.empty(1, queries[:1]), out)
+            return out
+        parts, out = Parts.empty(splits, queries), torch.empty_like(queries)
+        self.launch(queries, gate, layout, splits, parts, out)
+        return merge(parts, gate, layout, out)
+
+    def launch(
+        self,
+        queries: Tensor,
+        gate: Gate,
+        layout: Layout,
+        splits: int,
+        parts: Parts,
+        out: Tensor | None,
+    ) -> None:
+        """With no `out`, the cached keys are left to another part."""
         spec, dim, group = self.spec, self.head_dim, self.spec.heads // self.kv_heads
-        # Tiles small enough for the 99 KB of shared memory on sm_86.
-        narrow = padded(dim) * queries.element_size() <= 256
-        tile = (
-            16
-            if layout.longest * group <= 16 or queries.element_size() > 2
-            else 64
-            if narrow
-            else 32
-        )
-        busy = max(layout.count, cdiv(layout.rows * group, tile)) * self.kv_heads
-        splits = (
-            1 if own_rows_only else min(cdiv(programs_to_fill(queries.device), busy), _MAX_SPLITS)
-        )
-        outputs = queries.new_empty(splits + own_rows_only, *queries.shape, dtype=torch.float32)
-        parts = Parts(outputs, outputs.new_empty(outputs.shape[:-1]))
-        rows, segments = layout.by_row, layout.by_segment
-        window, anchored = (0, True) if own_rows_only else (spec.window, spec.anchored)
+        rows, segments, tile = layout.by_row, layout.by_segment, self._tile(layout)
+        window, anchored = (0, True) if out is None else (spec.window, spec.anchored)
+        # Small enough for the 99 KB of shared memory on sm_86.
+        block_k = min(64, max(16, 2**14 // (padded(dim) * queries.element_size())))
         attend_kernel[cdiv(layout.longest * group, tile) * splits, layout.count, self.kv_heads](
-            *(queries, self.keys, self.values, *parts, rows.positions, rows.enters, rows.exits),
+            *(queries, self.keys, self.values, *parts, out, gate.columns),
+            *(rows.positions, rows.enters, rows.exits, rows.parents),
             *(segments.starts, segments.cached, segments.table_starts, segments.tables),
-            *(layout.rows, splits, window, spec.ahead, dim**-0.5),
-            *(self.kv_heads, group, dim, spec.causal, anchored),
-            *(tile, 64 if narrow else 32 if queries.element_size() == 2 else 16, padded(dim)),
+            *(layout.rows, splits, window, spec.ahead, gate.columns.stride(0)),
+            *(gate.kind, gate.span, self.kv_heads, group, dim),
+            *(spec.causal, window != NO_WINDOW, anchored, self._deterministic and spec.causal),
+            *(tile, block_k, padded(dim)),
+            num_warps=4 if dim <= 128 or tile == 16 else 8,
+            maxnreg=255,  # Or ptxas may spill a few, to fit one more program.
+            # The loops must round alike, since a tile of keys may fall to either.
+            enable_fp_fusion=not self._deterministic,
         )
-        return parts
+
+    def _tile(self, layout: Layout) -> int:
+        """How many (row, head) pairs a program takes."""
+        most = 16 if self.keys.element_size() > 2 else 64
+        wanted = padded(layout.longest * self.spec.heads // self.kv_heads)
+        return min(most, _FIXED_TILE if self._deterministic else wanted)

@@ -7,7 +7,7 @@ from paceline_kernels.reference import AttentionSpec, Backend
 
 
 def check_attention(backend: Backend, heads: int, kv_heads: int, head_dim: int) -> None:
-    """Raises unless a prompt and then a tree match the reference."""
+    """Raises unless a prompt, a tree and a plain row match the reference."""
     generator, device = torch.Generator().manual_seed(0), backend.device
     turns = torch.randn(80, head_dim // 2, generator=generator)
     spec = AttentionSpec(heads, backend.floats(torch.stack([turns.cos(), turns.sin()], dim=1)))
@@ -15,7 +15,7 @@ def check_attention(backend: Backend, heads: int, kv_heads: int, head_dim: int) 
         each.attention(spec, each.cache(1, 5, kv_heads, head_dim), 0)
         for each in (backend, Backend(device, torch.float32))
     )
-    for cached, parents in ((0, chain(70)), (70, [-1, 0, 0, 1, 2, 2, 4])):
+    for cached, parents in ((0, chain(70)), (70, [-1, 0, 0, 1, 2, 2, 4]), (70, [-1])):
         layout = Layout([Segment([4, 0, 3, 1, 2], cached, parents, settled=not cached)], device)
         shape = layout.rows, (heads + 2 * kv_heads) * head_dim
         projected = backend.activations(torch.randn(shape, generator=generator))

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.gpu.attention import Parts, TritonAttention
+from paceline_kernels.gpu.attention import TritonAttention
+from paceline_kernels.gpu.merge import Gate, Parts, merge
 from paceline_kernels.layout import PAGE_SIZE, Layout
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec
 
@@ -45,16 +46,22 @@ class FlashAttention(TritonAttention):
         on_hopper = "fa_version" in takes and flash.is_fa_version_supported(3)
         self._version = {"fa_version": 3} if on_hopper else {}
 
-    def parts(self, queries: Tensor, layout: Layout, own_rows_only: bool = False) -> Parts:
+    def finish(self, queries: Tensor, gate: Gate, layout: Layout) -> Tensor:
         spec, windowed = self.spec, self.spec.window != NO_WINDOW
         if layout.chains_only and not (windowed and (spec.anchored or not spec.causal)):
             out = self._whole(queries, layout)
-            return Parts(out[None], out.new_zeros(1, *out.shape[:2], dtype=torch.float32))
-        if windowed or not self._trees:  # Its window counts rows, where a tree's counts positions.
-            return super().parts(queries, layout)
-        parts = super().parts(queries, layout, own_rows_only=True)
-        parts.outputs[-1], parts.log_sums[-1] = self._cached_part(queries, layout)
-        return parts
+            if not gate.kind:
+                return out
+            parts = Parts(out[None], out.new_zeros(1, *out.shape[:2], dtype=torch.float32))
+        elif (
+            windowed or not self._trees
+        ):  # Its window counts rows, where a tree's counts positions.
+            return super().finish(queries, gate, layout)
+        else:
+            parts = Parts.empty(2, queries)
+            self.launch(queries, gate, layout, 1, parts, out=None)
+            parts.outputs[1], parts.log_sums[1] = self._cached_part(queries, layout)
+        return merge(parts, gate, layout, torch.empty_like(queries))
 
     def _whole(self, queries: Tensor, layout: Layout) -> Tensor:
         segments, window = layout.by_segment, self.spec.window
@@ -66,6 +73,7 @@ class FlashAttention(TritonAttention):
             options["seqused_k"] = lengths
         else:
             options["cu_seqlens_k"] = functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        options["out"] = torch.zeros_like(queries)  # It writes nothing for padding rows.
         out: Tensor = self._flash.flash_attn_varlen_func(**self._varlen(queries, layout), **options)
         return out
 
