@@ -69,7 +69,7 @@ def test_a_chain_and_its_features_stay_on_the_device(events):
     link.send = checked_send
     events.clear()
     commits += engine.step()
-    assert events == ["store_loaded", "search", "forward", "settle", "wait", "wait"]
+    assert events == ["store_loaded", "search", "forward_to_buffers", "settle", "wait", "wait"]
 
     # The copy in the store serves a later drafter.
     link.close()
@@ -97,7 +97,10 @@ def test_a_long_match_needs_no_block_and_a_mask_sees_the_drafts(events):
 def test_a_prompt_waits_only_after_its_last_chunk(events):
     model = TargetModel(support.tiny_target(), triton(), 512, 64)
     commits = run(TargetEngine(DeviceVerifier(model, True), 8), Request("a", PROMPT, 1))
-    assert (tokens_of(commits), events) == (GREEDY[:1], [*["forward", "settle"] * 2, "wait"])
+    assert (tokens_of(commits), events) == (
+        GREEDY[:1],
+        [*["forward_to_buffers", "settle"] * 2, "wait"],
+    )
 
 
 @pytest.mark.parametrize("seats", [1, 5, 256])

@@ -68,6 +68,11 @@ class DeviceVerifier(Verifier):
             for size in (_MAX_ROWS + layout, layout, rules)
         )
         self._every_row = torch.arange(_MAX_ROWS, dtype=torch.int32, device=device)
+        hidden, dtype = model.config.stack.hidden_size, model.backend.activation_dtype
+        self._residual, self._features = (
+            torch.empty(_MAX_ROWS, count * hidden, dtype=dtype, device=device)
+            for count in (1, len(model.taps))
+        )
 
     @property
     def shapes(self) -> list[Shape]:
@@ -122,7 +127,8 @@ class DeviceVerifier(Verifier):
             load(self._rules, _rules([], self._load([], shape)))
             step = self._steps[shape] = Step(self.model, partial(self._loaded, shape))
             chooser = partial(self._chooser, self._rules, self._every_row[: shape.rows])
-            self._graphs.add(shape, step.forward, partial(step.settle, chooser))
+            stages = partial(self._forward_to_buffers, step), partial(step.settle, chooser)
+            self._graphs.add(shape, *stages)
         (forward, settle), layout = self._graphs[shape], self._load(jobs, shape)
         forward()
         load(self._rules, _rules(jobs, layout))
@@ -143,6 +149,12 @@ class DeviceVerifier(Verifier):
         tokens, packed = self._inputs[: shape.rows], self._inputs[shape.rows :]
         layout = StaticLayout(packed, shape, self._table_width, self._ringed)
         return self.futures.fill(tokens), layout
+
+    def _forward_to_buffers(self, step: Step) -> None:
+        """Otherwise every graph would keep its own outputs, half a gigabyte in all."""
+        step.forward()
+        step.residual = self._residual[: step.layout.rows].copy_(step.residual)
+        step.features = self._features[: step.layout.rows].copy_(step.features)
 
     def _chooser(self, rules: Tensor, scored: Tensor, step: Step) -> Tensor:
         """Each segment's last kept row, and then the token chosen after every row."""
