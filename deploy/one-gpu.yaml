@@ -6,7 +6,6 @@ applications:
     args:
       model: Qwen/Qwen3-4B
       placement: colocated
-      max_model_len: 32768
       target_gpus: 1
     deployments:
       - name: Target
