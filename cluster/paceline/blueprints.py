@@ -5,15 +5,9 @@ from typing import NamedTuple
 
 from paceline import sizing
 from paceline.backends import Card, drafter_backend, target_backend
-from paceline.capacity import (
-    Capacity,
-    Footprint,
-    drafter_footprint,
-    drafter_pages,
-    find_room,
-    target_capacity,
-)
+from paceline.capacity import Capacity, drafter_pages, find_room, target_capacity
 from paceline.config import Settings
+from paceline.footprints import DrafterFootprint, TargetFootprint
 from paceline.models import Models
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
@@ -27,7 +21,7 @@ class DrafterBlueprint(NamedTuple):
     backend: Backend
     lent: Collection[str]
     """Which of its embedding and head a colocated target shares."""
-    footprint: Footprint
+    footprint: DrafterFootprint
 
 
 class TargetBlueprint(NamedTuple):
@@ -54,11 +48,12 @@ def target_blueprint(
         own = drafter_backend(settings, theirs.config.stack, gpu_share, card, ranks)
         # A rank has only its part of the vocabulary, so it has nothing whole to lend.
         lent = sizing.lendable(whole, backend, theirs, own) if ranks == 1 else set()
-        footprint = drafter_footprint(settings, theirs, whole, own, lent)
+        footprint = DrafterFootprint(settings, theirs, whole, own, lent)
         drafter = DrafterBlueprint(theirs, whole, own, lent, footprint)
     room = find_room(settings, backend, gpu_share, card)
     guest = drafter.footprint if drafter else None
-    capacity = target_capacity(settings, models, checkpoint, backend, room, guest)
+    target = TargetFootprint(settings, checkpoint, backend, len(models.taps))
+    capacity = target_capacity(settings, models, target, room, guest)
     return TargetBlueprint(checkpoint, backend, capacity, drafter)
 
 
@@ -70,7 +65,7 @@ def drafter_blueprint(
     checkpoint = models.open_drafter(target.config, settings.overrides)
     assert checkpoint
     backend = drafter_backend(settings, checkpoint.config.stack, gpu_share, card)
-    footprint = drafter_footprint(settings, checkpoint, target, backend)
+    footprint = DrafterFootprint(settings, checkpoint, target, backend)
     room = find_room(settings, backend, gpu_share, card)
     pages = drafter_pages(settings, models, footprint, room)
     return DrafterBlueprint(checkpoint, target, backend, (), footprint), pages

@@ -1,7 +1,7 @@
 """Sharing out a device's memory: the weights and steps first, and the rest as cache."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +12,11 @@ import torch
 from paceline import sizing
 from paceline.backends import Card
 from paceline.config import Settings
+from paceline.footprints import DrafterFootprint, TargetFootprint
 from paceline.models import Models
-from paceline_kernels.graphs import ROW_BUCKETS
 from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.stack import Stack
-from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.errors import PacelineError
 from paceline_workers.models.memory import MemoryPlan
 from paceline_workers.requests import MAX_BUDGET
@@ -34,6 +32,8 @@ _CPU_CACHED_BYTES = 512 * 2**20
 _MAX_SNAPSHOTS = 16
 _FEATURES_FILL = 0.25  # Of the host's memory.
 _SHORTEST_CONTEXT = 1024  # Unless asked for, less is of no use.
+GRAPH_ROWS = (256, 128, 64)
+_CACHE_SHARE = 0.5  # Of what the weights leave. Graphs get smaller until the cache has this much.
 _SEATS_SHARE = 0.25  # Of the cache, the most that seats keep from a context that is cut to fit.
 _TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full targets do.
 
@@ -63,16 +63,6 @@ class Room(NamedTuple):
         return self.device - total
 
 
-class Footprint(NamedTuple):
-    """What a drafter takes."""
-
-    needs: Mapping[str, int]
-    page_bytes: int = 0
-    position_bytes: int = 0
-    block_pages: int = 0
-    """For a block after each request's context. Its step includes them."""
-
-
 @dataclass(frozen=True)
 class Capacity:
     positions: int
@@ -80,6 +70,7 @@ class Capacity:
     seats: int
     snapshots: int
     """Further seats, for the prefix cache."""
+    graph_rows: int
     uses: Mapping[str, int]
     """The bytes for each purpose."""
     host_bytes: int
@@ -106,33 +97,13 @@ def find_room(settings: Settings, backend: Backend, gpu_share: float, card: Card
     return Room(int(allowed), host, reason)
 
 
-def chunk_rows(settings: Settings, backend: Backend) -> int:
-    return settings.max_num_batched_tokens or (2048 if sizing.on_gpu(backend) else 192)
-
-
-def drafter_footprint(
-    settings: Settings,
-    checkpoint: DrafterCheckpoint,
-    target: TargetCheckpoint,
-    backend: Backend,
-    lent: Collection[str] = (),
-) -> Footprint:
-    stack, weights = checkpoint.config.stack, checkpoint.weights
-    drafted = weights.size("d2t", 0) if "d2t" in weights else target.config.vocab_size
-    size = backend.dtype.itemsize
-    page_bytes = MemoryPlan(stack, positions=0).page_bytes(size)
-    blocks = min(settings.max_num_seqs, ROW_BUCKETS[-1]) * pages_for(checkpoint.config.block_size)
-    needs = {
-        "the drafter's weights": sizing.drafter_bytes(checkpoint, target, backend, lent),
-        "the drafter's step": sizing.step_bytes(stack, drafted, size, 512) + blocks * page_bytes,
-    }
-    return Footprint(needs, page_bytes, sizing.position_bytes(stack), blocks)
-
-
-def drafter_pages(settings: Settings, models: Models, footprint: Footprint, room: Room) -> int:
+def drafter_pages(
+    settings: Settings, models: Models, footprint: DrafterFootprint, room: Room
+) -> int:
     """For a drafter in a replica of its own."""
     positions = models.max_model_len + MAX_BUDGET
-    needs = {**footprint.needs, "its positions": positions * footprint.position_bytes}
+    needs = footprint.needs(GRAPH_ROWS[0])
+    needs["its rotary tables"] = positions * sizing.position_bytes(footprint.stack)
     most = _TARGETS_EACH * settings.max_num_seqs * pages_for(positions)
     return max(1, min(room.left(str(models.drafter), needs) // footprint.page_bytes, most))
 
@@ -140,18 +111,15 @@ def drafter_pages(settings: Settings, models: Models, footprint: Footprint, room
 def target_capacity(
     settings: Settings,
     models: Models,
-    checkpoint: TargetCheckpoint,
-    backend: Backend,
+    target: TargetFootprint,
     room: Room,
-    drafter: Footprint | None = None,
+    drafter: DrafterFootprint | None = None,
 ) -> Capacity:
     """A colocated `drafter` gets a page for each of the target's, so it holds what that does."""
-    if drafter is None or room.device is None:  # On a CPU, only the target's cache has a budget.
-        drafter = Footprint({})
-    stack, size = checkpoint.config.stack, backend.dtype.itemsize
-    features = len(models.taps) * stack.hidden_size * max(size, 2)
-    fixed = _fixed_needs(settings, checkpoint, backend, features) | dict(drafter.needs)
-    cache = _Cache(settings, stack, size, drafter)
+    if room.device is None:  # On a CPU, only the target's cache has a budget.
+        drafter = None
+    graph_rows, fixed = _fixed_needs(settings, target, drafter, room)
+    cache, features = _Cache(settings, target.stack, target.itemsize, drafter), target.feature_bytes
     positions = models.max_model_len
     spare = room.host if room.device is None else room.device - sum(fixed.values())
     if not (settings.max_model_len or cache.fits(positions, spare)):
@@ -170,7 +138,9 @@ def target_capacity(
             "lower max_model_len or kv_cache_memory_bytes"
         )
     uses = fixed | {"the cache": total}
-    return Capacity(positions, pages, seats, snapshots, uses, pages * PAGE_SIZE * features)
+    return Capacity(
+        positions, pages, seats, snapshots, graph_rows, uses, pages * PAGE_SIZE * features
+    )
 
 
 def max_cached(settings: Settings, backend: Backend, page_bytes: int, positions: int) -> int | None:
@@ -195,22 +165,19 @@ def host_bytes() -> int:
 
 
 def _fixed_needs(
-    settings: Settings, checkpoint: TargetCheckpoint, backend: Backend, feature_bytes: int
-) -> dict[str, int]:
-    stack, vocab_size = checkpoint.config.stack, checkpoint.config.vocab_size
-
-    def step(rows: int, held_rows: int) -> int:
-        own = sizing.step_bytes(stack, vocab_size, backend.dtype.itemsize, rows, held_rows)
-        return own + 2 * rows * feature_bytes
-
-    tree_rows = MemoryPlan(stack, positions=0).max_drafts + settings.max_num_seqs
-    needs = {
-        "weights": sizing.target_bytes(checkpoint, backend),
-        "a step": step(chunk_rows(settings, backend) + tree_rows, tree_rows),
-    }
-    if not settings.enforce_eager:  # Graphs keep their intermediates apart from those of prompts.
-        needs["graphs"] = step(ROW_BUCKETS[-1], ROW_BUCKETS[-1])
-    return needs
+    settings: Settings, target: TargetFootprint, drafter: DrafterFootprint | None, room: Room
+) -> tuple[int, dict[str, int]]:
+    """The rows in the largest graph, and all that is not cache. Smaller graphs leave more."""
+    seats, left = settings.max_num_seqs, None
+    if room.device is not None:
+        left = room.device - target.weights - (drafter.weights if drafter else 0)
+        if seat_bytes := MemoryPlan(target.stack, _SHORTEST_CONTEXT).seat_bytes(target.itemsize):
+            seats = min(seats + _MAX_SNAPSHOTS, max(1, left // seat_bytes))
+    for rows in GRAPH_ROWS:
+        needs = target.needs(rows, seats) | (drafter.needs(rows) if drafter else {})
+        if left is None or (room.device or 0) - sum(needs.values()) >= left * _CACHE_SHARE:
+            break
+    return rows, needs
 
 
 @dataclass(frozen=True)
@@ -220,12 +187,13 @@ class _Cache:
     settings: Settings
     stack: Stack
     itemsize: int
-    drafter: Footprint
+    drafter: DrafterFootprint | None
 
     def bytes(self, positions: int, pages: int, seats: int) -> int:
-        tables = sizing.position_bytes(self.stack) + self.drafter.position_bytes
-        others = pages * self.drafter.page_bytes + positions * tables
-        return self._own(positions, pages, seats) + others
+        total = self._own(positions, pages, seats) + positions * sizing.position_bytes(self.stack)
+        if drafter := self.drafter:
+            total += pages * drafter.page_bytes + positions * sizing.position_bytes(drafter.stack)
+        return total
 
     def least(self, positions: int) -> int:
         """For one request of the greatest length."""
@@ -260,7 +228,7 @@ class _Cache:
                     f"{asked} are available: lower max_model_len"
                 )
             left = asked - least
-        else:
+        elif self.drafter:
             page_bytes += self.drafter.page_bytes
         snapshots = 0
         if seat_bytes:

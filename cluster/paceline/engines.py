@@ -15,8 +15,9 @@ from paceline.blueprints import (
     open_shard,
     target_blueprint,
 )
-from paceline.capacity import Capacity, chunk_rows, max_cached
+from paceline.capacity import GRAPH_ROWS, Capacity, max_cached
 from paceline.config import Settings
+from paceline.footprints import chunk_rows
 from paceline.models import Models
 from paceline_kernels.layout import PAGE_SIZE
 from paceline_kernels.reference import Backend
@@ -55,7 +56,7 @@ def load_drafter(
     if models.block_drafter is None:
         return DrafterEngine(None, models.lookup)
     blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
-    blocks = _load_blocks(settings, blueprint, models.max_model_len, pages)
+    blocks = _load_blocks(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])
     return DrafterEngine(blocks, models.lookup)
 
 
@@ -70,7 +71,8 @@ def load_colocated(
     target, blocks = _load_target(settings, models, blueprint, gpu_share, launch), None
     if drafter := blueprint.drafter:
         pages = blueprint.capacity.pages + drafter.footprint.block_pages
-        blocks = _load_blocks(settings, drafter, target.model.positions, pages, target.model)
+        model, rows = target.model, blueprint.capacity.graph_rows
+        blocks = _load_blocks(settings, drafter, model.positions, pages, rows, model)
     return target, DrafterEngine(blocks, models.lookup) if models.drafts else None
 
 
@@ -103,6 +105,8 @@ def _load_target(
             "max_model_len is %d, the longest context that fits in memory. The model allows %d",
             *(capacity.positions, models.max_model_len),
         )
+    if capacity.graph_rows < GRAPH_ROWS[0]:
+        logger.info("To leave room for the cache, graphs hold at most %d rows", capacity.graph_rows)
     followers = None
     if (ranks := settings.tensor_parallel_size) == 1:
         verifier: Verifies = _verifier(settings, models, checkpoint, backend, capacity, None)
@@ -137,6 +141,7 @@ def _load_blocks(
     blueprint: DrafterBlueprint,
     positions: int,
     pages: int,
+    graph_rows: int,
     lender: TargetModel | None = None,
 ) -> BlockDrafter:
     checkpoint, target, backend, lent, footprint = blueprint
@@ -144,7 +149,7 @@ def _load_blocks(
     head = lender.head if lender and HEAD in lent else None
     model = DFlashModel(checkpoint, target, backend, positions, pages, embed, head)
     blocks = (
-        DeviceDrafter(model, not settings.enforce_eager)
+        DeviceDrafter(model, not settings.enforce_eager, graph_rows)
         if backend.asynchronous
         else BlockDrafter(model)
     )
@@ -170,7 +175,7 @@ def _verifier(
     taps = () if group and group.rank else models.taps
     model = TargetModel(checkpoint, backend, capacity.positions, pages, taps, seats, group)
     return (
-        DeviceVerifier(model, not settings.enforce_eager)
+        DeviceVerifier(model, not settings.enforce_eager, capacity.graph_rows)
         if backend.asynchronous
         else Verifier(model)
     )

@@ -8,7 +8,7 @@ from typing import Any
 from paceline import sizing
 from paceline.backends import Card, target_backend
 from paceline.blueprints import drafter_blueprint, open_shard, target_blueprint
-from paceline.capacity import NoRoom
+from paceline.capacity import GRAPH_ROWS, NoRoom
 from paceline.config import Settings
 from paceline.deployments.placement import gpu_shares, placed
 from paceline.described import Described
@@ -34,6 +34,7 @@ class Plan:
     cache_tokens: int = 0
     max_model_len: int = 0
     max_num_seqs: int = 0
+    graph_rows: int = 0
     card_bytes: Mapping[str, int] = field(default_factory=dict)
     """On the target's first card, for each purpose."""
     drafter_card_bytes: Mapping[str, int] = field(default_factory=dict)
@@ -65,12 +66,12 @@ class Setup:
             if drafter_share:
                 drafter, pages = drafter_blueprint(settings, models, drafter_share, card)
                 cache = {"the drafter's cache": pages * drafter.footprint.page_bytes}
-                drafter_uses = {**drafter.footprint.needs, **cache}
+                drafter_uses = {**drafter.footprint.needs(GRAPH_ROWS[0]), **cache}
         except NoRoom as refusal:
             return Plan(False, *given, reason=refusal.args[0])
         return Plan(
             *(True, *given),
-            *(capacity.pages * PAGE_SIZE, capacity.positions, capacity.seats),
+            *(capacity.pages * PAGE_SIZE, capacity.positions, capacity.seats, capacity.graph_rows),
             *(capacity.uses, drafter_uses, capacity.host_bytes),
         )
 

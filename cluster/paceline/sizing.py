@@ -1,4 +1,4 @@
-"""How much memory a model's weights and steps take."""
+"""How much memory a model's weights take, as a back end holds them."""
 
 import math
 from collections.abc import Collection
@@ -10,10 +10,9 @@ from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, DeltaNet, Stack
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
-from paceline_workers.target.device_verifier import SCORED_AT_ONCE
 
 _KERNEL_TYPES = {kind.name for kind in KERNEL_TYPES}
 
@@ -82,21 +81,6 @@ def position_bytes(stack: Stack) -> int:
     """Of the rotary tables, for each position."""
     rotated = {layer.rope: layer.rope.rotated(layer.head_dim) for layer in stack.attentions}
     return 4 * sum(rotated.values())
-
-
-def step_bytes(stack: Stack, vocab_size: int, itemsize: int, rows: int, held_rows: int = 0) -> int:
-    """An estimate from above of a step's intermediates, of which `held_rows` await a commit."""
-    shapes = stack.shapes()
-    matrices = [shape for name, shape in shapes.items() if "experts" not in name and shape[1:]]
-    widest, largest = max(shape[0] for shape in matrices), max(map(math.prod, matrices))
-    held = sum(  # A row's projections, and its keys and updates in float32.
-        (itemsize + 2) * (mixer.channels + mixer.value_width)
-        for layer in stack.layers
-        if isinstance(mixer := layer.mixer, DeltaNet)
-    )
-    choosing = (itemsize + 8) * vocab_size * SCORED_AT_ONCE  # Logits, and two float32 copies.
-    layer = (4 + 2 * itemsize) * rows * widest + 2 * itemsize * largest
-    return max(choosing, layer) + held * held_rows
 
 
 def _blocks(stored: Stored, backend: Backend, looked_up: bool = False) -> str | None:

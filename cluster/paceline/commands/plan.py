@@ -67,7 +67,7 @@ def plan(
 
 
 def _uses(made: "Plan") -> Iterator[str]:
-    yield f"A target has {_offer(made)}."
+    yield f"A target has {_offer(made)}, and graphs of up to {made.graph_rows} rows."
     for title, uses in (
         ("On its card, or the first of them:", made.card_bytes),
         ("In a drafter's replica:", made.drafter_card_bytes),

@@ -36,8 +36,10 @@ _BEST_CHAIN = Search(0)
 
 
 class DeviceDrafter(BlockDrafter):
-    def __init__(self, model: DFlashModel, graphs: bool) -> None:
+    def __init__(self, model: DFlashModel, graphs: bool, max_rows: int = _MAX_ROWS) -> None:
+        """`max_rows` bounds the rows whose logits exist at the same time."""
         super().__init__(model)
+        self._max_rows = max_rows
         device, self._table_width = model.backend.device, pages_for(model.positions)
         self._graphs = Graphs[Sequence[Tensor]](device) if graphs else None
         # Requests may share their pages, so the cache's size does not bound their tables.
@@ -105,7 +107,7 @@ class DeviceDrafter(BlockDrafter):
 
     def _at_once(self, kind: Search) -> int:
         """The most requests in a pass: a power of two."""
-        fitting = max(1, _MAX_ROWS // max(self.model.config.block_size, kind.beam))
+        fitting = max(1, self._max_rows // max(self.model.config.block_size, kind.beam))
         return power_of_two(fitting + 1) // 2
 
     def _passes(self, requests: Sequence[Wanted], kind: Search) -> Iterator[list[Tensor]]:

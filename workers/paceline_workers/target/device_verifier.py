@@ -35,8 +35,6 @@ from paceline_workers.target.verifier import (
     scored_rows,
 )
 
-SCORED_AT_ONCE = 256
-"""Rows whose logits exist at the same time."""
 _MAX_ROWS = ROW_BUCKETS[-1]
 _MAX_ENTRIES = 2**19
 _SHORT = 16  # Segments up to this long, as chains are, get graphs with smaller attention tiles.
@@ -51,8 +49,10 @@ class DeviceVerifier(Verifier):
 
     futures: FutureTokens
 
-    def __init__(self, model: TargetModel, graphs: bool) -> None:
+    def __init__(self, model: TargetModel, graphs: bool, max_rows: int = _MAX_ROWS) -> None:
+        """`max_rows` bounds a graph, and the rows whose logits exist at the same time."""
         super().__init__(model)
+        self._max_rows = max_rows
         device, vocab_size = model.backend.device, model.config.vocab_size
         self.futures = FutureTokens(vocab_size, device)
         self._table_width = pages_for(model.positions + MAX_TREE_ROWS)
@@ -76,15 +76,7 @@ class DeviceVerifier(Verifier):
 
     @property
     def shapes(self) -> list[Shape]:
-        """Every one that a batch can have, the largest first."""
-        counts = range(1, min(self.model.seats, _MAX_ROWS) + 1)
-        shapes = {
-            _shape(rows, count, longest)
-            for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))
-            for rows in (longest + count - 1, longest * count, *ROW_BUCKETS)
-            if longest + count - 1 <= rows <= longest * count
-        }
-        return sorted(filter(None, shapes), reverse=True)
+        return graph_shapes(self.model.seats, self._max_rows)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -100,7 +92,8 @@ class DeviceVerifier(Verifier):
 
     def _run(self, jobs: Sequence[Job], meanwhile: Meanwhile) -> tuple[Step, list[Outcome]]:
         lengths = [len(job.tokens) for job in jobs]
-        shape = _shape(sum(lengths), len(jobs), max(lengths))
+        rows = sum(lengths)
+        shape = _shape(rows, len(jobs), max(lengths)) if rows <= self._max_rows else None
         fits = self._graphs is not None and sum(len(job.entries) for job in jobs) <= _MAX_ENTRIES
         step = self._replay(jobs, shape) if shape and fits else self._launch(jobs)
         if not any(job.sampling for job in jobs):  # So a prompt's next chunk is prepared at once.
@@ -160,10 +153,22 @@ class DeviceVerifier(Verifier):
         """Each segment's last kept row, and then the token chosen after every row."""
         model, tokens, layout = self.model, step.tokens, step.layout
         chosen = torch.zeros_like(tokens)
-        for rows in scored.split(SCORED_AT_ONCE) if len(scored) else ():
+        for rows in scored.split(self._max_rows) if len(scored) else ():
             logits = model.logits(step.residual.index_select(0, rows))
             chosen[rows] = model.backend.choose(logits, rules, rows, tokens, layout.by_row.parents)
         return torch.cat([model.backend.walk(layout, tokens, chosen), chosen])
+
+
+def graph_shapes(seats: int, max_rows: int) -> list[Shape]:
+    """Every one that a batch can have, the largest first."""
+    counts = range(1, min(seats, max_rows) + 1)
+    shapes = {
+        _shape(rows, count, longest)
+        for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))
+        for rows in (longest + count - 1, longest * count, *ROW_BUCKETS)
+        if longest + count - 1 <= rows <= min(longest * count, max_rows)
+    }
+    return sorted(filter(None, shapes), reverse=True)
 
 
 def _shape(rows: int, count: int, longest: int) -> Shape | None:
