@@ -10,11 +10,12 @@ from torch import Tensor
 from paceline_kernels.cache import KVCache
 from paceline_kernels.gpu import rows, sampling, verdict
 from paceline_kernels.gpu.attention import TritonAttention
-from paceline_kernels.gpu.blocks import Planes, expand, to_planes
+from paceline_kernels.gpu.blocks import expand
 from paceline_kernels.gpu.delta import TritonDeltaNet
 from paceline_kernels.gpu.experts import TritonExperts
 from paceline_kernels.gpu.flash import FlashAttention
 from paceline_kernels.gpu.matmul import TritonLinear
+from paceline_kernels.gpu.packing import Planes, to_planes
 from paceline_kernels.layout import MAX_TREE_ROWS, PAGE_SIZE, Layout
 from paceline_kernels.quantized import KERNEL_TYPES, Matrix, Quantized, dense
 from paceline_kernels.reference import (
@@ -74,9 +75,14 @@ class TritonBackend(Backend):
         parts = list(map(self._planes, weights))
         return TritonLinear(parts, norm, bias, gated, self._deterministic)
 
+    def router(self, weight: Tensor) -> Linear:
+        parts = [to_planes(self.floats(weight), self.device, torch.float32)]
+        linear = TritonLinear(parts, None, None, False, self._deterministic)
+        return lambda x, add_to=None: linear(x.float(), add_to)
+
     def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
         mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
-        return TritonExperts(routing, list(map(self._planes, stacked)), mlp)
+        return TritonExperts(routing, list(map(self._planes, stacked)), mlp, self._deterministic)
 
     def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
         return TritonDeltaNet(spec, seats)

@@ -1,152 +1,157 @@
-"""GGUF's block formats on a GPU.
+"""Decoding the words that `packing` made. Every weight is `code * scale + offset`, in 16 bits.
 
-A block's codes and its scales go into two arrays, each with its bytes in GGUF's order. That costs
-no memory, and aligns the codes for wide loads.
+Triton decodes in the tensor cores' own layout, with no trip through shared memory, only while
+nothing but constants, arithmetic, joins and reshapes lie between a load and the dot. An `arange`
+or a run-time scalar there doubles the cost, which `make gpu-rehearse` shows.
 """
 
-from typing import NamedTuple
-
-import gguf
 import torch
 import triton.language as tl
-from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from paceline_kernels.gpu.launch import cdiv, kernel
-from paceline_kernels.quantized import Matrix, Quantized
+from paceline_kernels.gpu import packing
+from paceline_kernels.gpu.launch import cdiv, constant, kernel
+from paceline_kernels.gpu.packing import Planes
 
-STEP = tl.constexpr(128)
-"""Inputs that are decoded at a time."""
-
-# Where the scales lie in a block. The rest is codes.
-_SCALES = {
-    Type.Q4_K: slice(0, 16),
-    Type.Q5_K: slice(0, 16),
-    Type.Q6_K: slice(192, 210),
-    Type.Q5_0: slice(0, 2),
-    Type.Q8_0: slice(0, 2),
-    Type.IQ4_XS: slice(0, 8),
-}
-_EXPAND_ROWS = 32
+BLOCK = tl.constexpr(packing.BLOCK)
+_EXPAND_ROWS = 16
 
 
-class Planes(NamedTuple):
-    """A matrix, or a stack of them, as the kernels read it."""
-
-    kind: str
-    codes: Tensor
-    """[..., outputs, bytes], or if `kind` is "dense", the weights themselves."""
-    scales: Tensor
-    inputs: int
-
-    @property
-    def outputs(self) -> int:
-        return self.codes.shape[-2]
-
-    def arguments(self) -> tuple[Tensor | int | str, ...]:
-        """As the kernels list them."""
-        return (
-            self.codes,
-            self.scales,
-            self.codes.shape[-1],
-            self.scales.shape[-1],
-            self.inputs,
-            self.kind,
-        )
-
-
-def to_planes(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Planes:
-    if not isinstance(matrix, Quantized):
-        weights = matrix.to(device, dtype).contiguous()
-        return Planes("dense", weights, weights, weights.shape[-1])
-    blocks = matrix.data.to(device).unflatten(-1, (-1, gguf.GGML_QUANT_SIZES[matrix.type][1]))
-    where = _SCALES[matrix.type]
-    codes = blocks[..., : where.start] if where.start else blocks[..., where.stop :]
-    planes = (part.contiguous().flatten(-2) for part in (codes, blocks[..., where]))
-    return Planes(matrix.type.name, next(planes), next(planes), matrix.shape[-1])
+@constant
+def _bits(kind: str) -> int:
+    return int(kind.lstrip("IQ")[0])
 
 
 @kernel
-def _byte(at: tl.tensor) -> tl.tensor:
-    return tl.load(at).to(tl.int32)
+def _load(at: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.load(at + tl.arange(0, COUNT)[None, :])
 
 
 @kernel
-def _half(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+def _fields(words: tl.tensor, SPAN: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """[rows, n] to [rows, n * SPAN / BITS]: each word's fields, shifted down but not masked."""
+    if SPAN == BITS:
+        fields = words
+    else:
+        halves = tl.join(words, words >> SPAN // 2).reshape(words.shape[0], 2 * words.shape[1])
+        fields = _fields(halves, SPAN // 2, BITS)
+    return fields
 
 
 @kernel
-def _minus(code: tl.tensor, amount: tl.constexpr) -> tl.tensor:
-    """As a float, by its bits: a GPU converts integers several times slower than it adds."""
-    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + amount)
+def _half(words: tl.tensor) -> tl.tensor:
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@kernel
+def _plane(at: tl.tensor, block: tl.tensor, BITS: tl.constexpr, LOWEST: tl.constexpr) -> tl.tensor:
+    """A block's fields, two to a word, from bit LOWEST of each half: [rows, 128]."""
+    fields = _fields(_load(at + block * 8 * BITS, 8 * BITS), 16, BITS) << LOWEST
+    fields &= ((1 << BITS) - 1 << LOWEST) * 0x10001
+    return fields.reshape(at.shape[0], 8, 16).permute(0, 2, 1).reshape(at.shape[0], 128)
+
+
+@kernel
+def _level(index: tl.tensor) -> tl.tensor:
+    """IQ4_XS's sixteen levels, plus 128."""
+    four = tl.where(index < 4, 0x3F2D1801, tl.where(index < 8, 0x766A5D4F, -0x5966727F))
+    return tl.where(index < 12, four, -0x0E263A4B) >> (index & 3) * 8 & 255
+
+
+@kernel
+def _codes(at: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """Two to a word, each at the top of its half's low byte: [rows, 128]."""
+    BITS: tl.constexpr = _bits(KIND)
+    if BITS == 8:
+        codes = _plane(at, block, 8, 0)
+    else:
+        codes = _plane(at, block, 4, 4)
+        if BITS > 4:
+            codes |= _plane(at + BLOCKS * 32, block, BITS - 4, 8 - BITS)
+    if KIND == "IQ4_XS":
+        codes = _level(codes >> 4 & 15) | _level(codes >> 20) << 16
+    return codes
+
+
+@kernel
+def _scales(
+    at: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, KIND: tl.constexpr, TIMES: tl.constexpr
+) -> tl.tensor:
+    """[rows, groups], times a power of two."""
+    if KIND == "Q8_0" or KIND == "Q5_0":
+        scales = _half(_fields(_load(at + block * 4, 4), 32, 16)) * TIMES
+    else:
+        if KIND == "Q6_K":
+            d = tl.load(at + BLOCKS * 4 + block).to(tl.float32, bitcast=True)
+            steps = _fields(_load(at + block * 4, 4), 32, 8).to(tl.int8)
+        elif KIND == "IQ4_XS":
+            first, low = tl.load(at + block * 2), tl.load(at + block * 2 + 1)
+            steps = (_fields(low, 32, 4) & 15 | (_fields(first >> 16, 16, 2) & 3) << 4) - 32
+            d = _half(first)
+        else:
+            at += block * 4
+            d, steps = _half(tl.load(at)), _six_bits(tl.load(at + 1), tl.load(at + 3))
+        scales = steps.to(tl.float32) * (d * TIMES)
+    return scales
+
+
+@kernel
+def _minimums(at: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    steps = _six_bits(tl.load(at + 2), tl.load(at + 3) >> 4)
+    return steps.to(tl.float32) * (_half(tl.load(at) >> 16) * TIMES)
+
+
+@kernel
+def _six_bits(first: tl.tensor, rest: tl.tensor) -> tl.tensor:
+    """Eight scales of a K-quant. The last four lie in `rest`, under the spare bits of `first`."""
+    words = tl.join(first & 0x3F3F3F3F, rest & 0x0F0F0F0F | first >> 2 & 0x30303030)
+    return _fields(words.reshape(first.shape[0], 2), 32, 8).to(tl.uint8)
+
+
+@constant
+def unit(dtype: tl.dtype) -> float:
+    """What `decode`'s weights are to be multiplied by."""
+    return 1.0 if dtype == tl.float16 else 2.0**32
+
+
+@kernel
+def _value(half: tl.tensor, SPARE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.float32:  # By bfloat16's bits, so that the interpreter tests those.
+        value = (half << 16).to(dtype, bitcast=True)
+    else:
+        value = half.to(tl.int16).to(dtype, bitcast=True)
+    return value - (1024 >> SPARE) if dtype == tl.float16 else value
 
 
 @kernel
 def decode(
-    codes: tl.tensor, scales: tl.tensor, first: tl.tensor, inputs: int, KIND: tl.constexpr
+    at: tl.tensor, block: tl.tensor, INPUTS: tl.constexpr, KIND: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """STEP weights from input `first`, for rows that start at pointers [rows]: [rows, STEP].
+    """A block of the rows that start at pointers [rows, 1], in units of `unit`: [rows, BLOCK].
 
-    Those past the end of a row are finite, and must be multiplied by zero.
+    No code is converted. Its byte is read as a subnormal bfloat16, which is the byte times
+    2**-133; the scale makes up for as much of that as it has room for, and the unit for the rest.
+    Float16 lacks the range, so there a code goes under an exponent, which is then subtracted.
     """
-    if KIND == "dense":
-        column = first + tl.arange(0, STEP)[None, :]
-        weights = tl.load(codes[:, None] + column, mask=column < inputs, other=0.0)
+    BLOCKS: tl.constexpr = (INPUTS + BLOCK.value - 1) // BLOCK.value
+    SPARE: tl.constexpr = 0 if KIND == "IQ4_XS" else 8 - _bits(KIND)  # Zeros that end the byte.
+    ONE: tl.constexpr = 1.0 if dtype == tl.float16 else 2.0 ** (SPARE - 133)  # A code of 1.
+    codes = _codes(at, block, BLOCKS, KIND)
+    if dtype == tl.float16:
+        codes |= (0x6400 - (SPARE << 10)) * 0x10001
+    at += BLOCKS * 8 * _bits(KIND)
+    scale = _scales(at, block, BLOCKS, KIND, 1 / (ONE * unit(dtype))).to(dtype)
+    if KIND == "Q4_K" or KIND == "Q5_K":
+        offset = _minimums(at + block * 4, -1 / unit(dtype)).to(dtype)
     else:
-        SIZE: tl.constexpr = 16 if KIND == "Q6_K" else 32  # Weights that share a scale.
-        group = first // SIZE + tl.arange(0, STEP // SIZE)[None, :, None]
-        grouped = _decode_groups(
-            codes[:, None, None],
-            scales[:, None, None],
-            tl.minimum(group, inputs // SIZE - 1),
-            tl.arange(0, SIZE)[None, None, :],
-            KIND,
-        )
-        weights = tl.reshape(grouped, [codes.shape[0], STEP])
-    return weights
-
-
-@kernel
-def _decode_groups(
-    codes: tl.tensor, scales: tl.tensor, group: tl.tensor, i: tl.tensor, KIND: tl.constexpr
-) -> tl.tensor:
-    if KIND == "Q8_0":
-        weights = _half(scales + group * 2) * _minus(_byte(codes + group * 32 + i) ^ 128, 128)
-    elif KIND == "Q5_0":
-        low = _byte(codes + group * 20 + 4 + i % 16) >> i // 16 * 4 & 15
-        high = _byte(codes + group * 20 + i // 8) >> i % 8 & 1
-        weights = _half(scales + group * 2) * _minus(low | high << 4, 16)
-    elif KIND == "Q6_K":
-        codes, scales, group = codes + group // 16 * 192, scales + group // 16 * 18, group % 16
-        low = _byte(codes + group // 8 * 64 + group % 4 * 16 + i) >> group % 8 // 4 * 4 & 15
-        high = _byte(codes + 128 + group // 8 * 32 + group % 2 * 16 + i) >> group % 8 // 2 * 2 & 3
-        scale = _half(scales + 16) * _minus(_byte(scales + group) ^ 128, 128)
-        weights = scale * _minus(low | high << 4, 32)
-    elif KIND == "IQ4_XS":
-        index = _byte(codes + group * 16 + i % 16) >> i // 16 * 4 & 15
-        scales, group = scales + group // 8 * 8, group % 8
-        low = _byte(scales + 4 + group // 2) >> group % 2 * 4 & 15
-        high = _byte(scales + 2 + group // 4) >> group % 4 * 2 & 3
-        # Its sixteen levels, a signed byte each.
-        four = tl.where(index < 4, -0x4052677F, tl.where(index < 8, -0x09152231, 0x26190D01))
-        level = tl.where(index < 12, four, 0x71594535) >> index % 4 * 8 & 255
-        weights = _half(scales) * _minus(low | high << 4, 32) * _minus(level ^ 128, 128)
-    else:
-        block, group = group // 8, group % 8
-        if KIND == "Q4_K":
-            code = _byte(codes + block * 128 + group // 2 * 32 + i) >> group % 2 * 4 & 15
-        else:
-            code = _byte(codes + block * 160 + 32 + group // 2 * 32 + i) >> group % 2 * 4 & 15
-            code |= (_byte(codes + block * 160 + i) >> group & 1) << 4
-        scales = scales + block * 16
-        times, minimum = _byte(scales + 4 + group % 4), _byte(scales + 8 + group % 4)
-        low = _byte(scales + 12 + group % 4)
-        times = tl.where(group < 4, times & 63, (low & 15) | times >> 6 << 4)
-        minimum = tl.where(group < 4, minimum & 63, low >> 4 | minimum >> 6 << 4)
-        weights = _half(scales) * _minus(times, 0) * _minus(code, 0)
-        weights -= _half(scales + 2) * _minus(minimum, 0)
-    return weights
+        # Without the cast, Triton would round a bfloat16 constant to six decimals, and so to 0.
+        offset = scale * tl.cast(-(128 >> SPARE) * ONE, dtype)
+    codes = codes.reshape(at.shape[0], scale.shape[1], 128 // scale.shape[1])
+    scale, offset = scale[:, :, None], offset[:, :, None]
+    # In this order ptxas pairs the two halves' products without swapping them about.
+    high = tl.fma(_value(codes >> 16, SPARE, dtype), scale, offset)
+    low = tl.fma(_value(codes, SPARE, dtype), scale, offset)
+    return tl.join(low, high).reshape(at.shape[0], BLOCK)
 
 
 @kernel
@@ -154,35 +159,29 @@ def expand_kernel(
     picked: tl.tensor,
     out: tl.tensor,
     rows: int,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    code_stride: int,
-    scale_stride: int,
-    inputs: int,
+    data: tl.tensor,
+    stride: int,
+    INPUTS: tl.constexpr,
     KIND: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
-    source, first = tl.minimum(row, rows - 1), tl.program_id(1) * STEP
+    row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    source, block = tl.minimum(row, rows - 1), tl.program_id(1)
     if picked is not None:
         source = tl.load(picked + source).to(tl.int64)
-    weights = decode(
-        codes + source * code_stride, scales + source * scale_stride, first, inputs, KIND
-    )
-    column = first + tl.arange(0, STEP)[None, :]
-    tl.store(
-        out + row[:, None] * inputs + column,
-        weights,
-        mask=(row[:, None] < rows) & (column < inputs),
-    )
+    dtype: tl.constexpr = out.dtype.element_ty
+    weights = decode(data + source * stride, block, INPUTS, KIND, dtype) * unit(dtype)
+    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + row * INPUTS + column, weights, mask=(row < rows) & (column < INPUTS))
 
 
 def expand(planes: Planes, dtype: torch.dtype, picked: Tensor | None = None) -> Tensor:
     """The weights of all the rows, or of those picked."""
-    if planes.kind == "dense":
-        return planes.codes if picked is None else planes.codes.index_select(0, picked)
+    kind, data, inputs = planes
+    if kind == "dense":
+        return data if picked is None else data.index_select(0, picked)
     rows = planes.outputs if picked is None else len(picked)
-    out = planes.codes.new_empty(rows, planes.inputs, dtype=dtype)
-    grid = cdiv(rows, _EXPAND_ROWS), cdiv(planes.inputs, STEP.value)
-    expand_kernel[grid](picked, out, rows, *planes.arguments(), _EXPAND_ROWS)
+    out = data.new_empty(rows, inputs, dtype=dtype)
+    grid = cdiv(rows, _EXPAND_ROWS), cdiv(inputs, packing.BLOCK)
+    expand_kernel[grid](picked, out, rows, data, data.shape[1], inputs, kind, _EXPAND_ROWS)
     return out

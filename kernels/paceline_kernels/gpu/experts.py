@@ -4,10 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from paceline_kernels.gpu.blocks import Planes
 from paceline_kernels.gpu.launch import cdiv, kernel, padded
-from paceline_kernels.gpu.matmul import Groups, multiply
-from paceline_kernels.gpu.rows import finish
+from paceline_kernels.gpu.matmul import Groups, Matmul
+from paceline_kernels.gpu.packing import Planes
 from paceline_kernels.reference import Linear, Routing
 
 _ROUTED_ROWS, _GROUPED_PAIRS, _COLUMNS = 4, 256, 512
@@ -108,10 +107,15 @@ def combine_kernel(
 
 class TritonExperts:
     def __init__(
-        self, routing: Routing, stacked: list[Planes], shared: tuple[Linear, Linear] | None
+        self,
+        routing: Routing,
+        stacked: list[Planes],
+        shared: tuple[Linear, Linear] | None,
+        deterministic: bool,
     ) -> None:
         self._routing, self._shared = routing, shared
-        self._gate, self._up, self._down = stacked
+        self._gate_up = Matmul(stacked[:2], None, True, deterministic)
+        self._down = Matmul(stacked[2:], None, False, deterministic)
 
     def __call__(self, x: Tensor, logits: Tensor, add_to: Tensor) -> Tensor:
         (rows, width), routing, stride = x.shape, self._routing, logits.stride(0)
@@ -126,9 +130,8 @@ class TritonExperts:
             *(routing.sigmoid, routing.normalize, experts, chosen, padded(experts), _ROUTED_ROWS),
         )
         group_kernel[(experts,)](choices, members, counts, rows, chosen, _GROUPED_PAIRS)
-        both = multiply(x, [self._gate, self._up], Groups(members, counts, chosen))
-        inner = finish(both, None, True, x.new_empty(rows * chosen, self._up.outputs), add=False)
-        results = multiply(inner, [self._down], Groups(members, counts, 1))
+        inner = self._gate_up.grouped(x, Groups(members, counts, chosen), x.dtype)
+        results = self._down.grouped(inner, Groups(members, counts, 1), torch.float32)
         shared = self._shared[1](self._shared[0](x)) if self._shared else None
         shared_logits = logits[:, experts:] if logits.shape[1] > experts else None
         combine_kernel[rows, cdiv(width, _COLUMNS)](

@@ -19,6 +19,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return triton.jit(function, do_not_specialize=names)
 
 
+def constant(function: Callable[..., Any]) -> Any:
+    """Plain Python that a kernel calls as it compiles."""
+    return triton.constexpr_function(function)
+
+
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 

@@ -1,4 +1,4 @@
-"""Matmul straight from GGUF blocks, for one matrix or for each row's experts."""
+"""Matmul straight from packed weights, in one launch, for one matrix or for each row's experts."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,14 +9,27 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.gpu.blocks import STEP, Planes, decode, expand
+from paceline_kernels.gpu.blocks import BLOCK, decode, expand, unit
 from paceline_kernels.gpu.launch import cdiv, kernel, programs_to_fill
-from paceline_kernels.gpu.rows import finish, rms_norm
+from paceline_kernels.gpu.packing import Planes
+from paceline_kernels.gpu.rows import finish, gate, rms_norm
 from paceline_kernels.reference import Norm
 
 MAX_ROWS = 256
 """Beyond this, decoding a matrix once for cuBLAS is cheaper than decoding it for every tile."""
-_BLOCK_N = 64
+_MAX_SPLITS = tl.constexpr(8)
+
+
+class Tile(NamedTuple):
+    """What one program takes, and with what."""
+
+    rows: int
+    outputs: int = 64
+    warps: int = 4
+    stages: int = 3
+
+
+_TILES = (Tile(8), Tile(16), Tile(32, 128, 8, 2), Tile(64, 128, 8, 2))
 
 
 class Groups(NamedTuple):
@@ -28,79 +41,195 @@ class Groups(NamedTuple):
 
 
 @kernel
+def _product(
+    weights: tl.tensor,
+    x: tl.tensor,
+    real: tl.tensor,
+    split: tl.tensor,
+    splits: int,
+    INPUTS: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """Over one split of the inputs, for rows that start at pointers [n, 1] and [1, m]: [n, m]."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    STEP: tl.constexpr = 64 if KIND == "dense" else BLOCK.value
+    STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    total = tl.full([weights.shape[0], x.shape[1]], 0, tl.float32)
+    for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
+        column = step * STEP + tl.arange(0, STEP)
+        exists = (column < INPUTS) | (INPUTS % STEP == 0)
+        fed = tl.load(x + column[:, None], mask=real & exists[:, None], other=0.0)
+        if KIND == "dense":
+            tile = tl.load(weights + column[None, :], mask=exists[None, :], other=0.0)
+        else:
+            tile = decode(weights, step, INPUTS, KIND, dtype)
+        # The weights are the left operand, which tensor cores can take from registers.
+        total = tl.dot(tile, fed, total, input_precision="ieee")
+    return total if KIND == "dense" else total * unit(dtype)
+
+
+@kernel
 def matmul_kernel(
     x: tl.tensor,
+    parts: tl.tuple,
+    bias: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     rows: int,
     splits: int,
-    outputs: int,
-    out_stride: int,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    code_stride: int,
-    scale_stride: int,
-    inputs: int,
-    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """The grid is (outputs, splits of the inputs or else experts, rows)."""
-    part, row = tl.program_id(1).to(tl.int64), tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)
-    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    weight_row = tl.minimum(output, outputs - 1).to(tl.int64)
-    steps = (inputs + STEP - 1) // STEP
+    """The grid is (rows, outputs, splits of the inputs or else experts).
+
+    PARTS gives each part's kind, first column, number of columns and stride.
+    """
+    row, split, expert = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :], 0, 0
     if members is None:
-        real, source, destination = row < rows, row.to(tl.int64), part * rows + row
-        begin, end = steps * tl.program_id(1) // splits, steps * (tl.program_id(1) + 1) // splits
+        real, destination, split = row < rows, row.to(tl.int64), tl.program_id(2)
     else:
-        count = tl.load(counts + part)
-        real, weight_row = row < count, part * outputs + weight_row
-        destination = tl.load(members + part * rows + row, mask=real, other=0).to(tl.int64)
-        source = destination // PAIRS_PER_INPUT
-        begin, end = 0, tl.where(tl.program_id(2) * BLOCK_M < count, steps, 0)
+        expert = tl.program_id(2).to(tl.int64)
+        count = tl.load(counts + expert)
+        if tl.program_id(0) * BLOCK_M >= count:
+            return
+        real = row < count
+        destination = tl.load(members + expert * rows + row, mask=real, other=0).to(tl.int64)
+    x += destination // PAIRS_PER_INPUT * INPUTS
 
-    # The weights are the left operand, which tensor cores can take from registers.
-    codes, scales = codes + weight_row * code_stride, scales + weight_row * scale_stride
+    # Gated, a tile takes turns between the gate's columns and those that they multiply.
+    WAYS: tl.constexpr = 2 if GATED else 1
+    place = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    column = tl.minimum(place // WAYS, OUTPUTS - 1) + place % WAYS * OUTPUTS
     total = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32)
-    for step in range(begin, end):
-        column = step * STEP + tl.arange(0, STEP)[:, None]
-        fed = tl.load(
-            x + source[None, :] * inputs + column, mask=real[None, :] & (column < inputs), other=0.0
-        )
-        weights = decode(codes, scales, step * STEP, inputs, KIND)
-        total = tl.dot(weights.to(fed.dtype), fed, total, input_precision="ieee")
-    at = out + destination[None, :] * out_stride + output[:, None]
-    tl.store(at, total, mask=real[None, :] & (output[:, None] < outputs))
+    for part in tl.static_range(len(PARTS)):
+        own = tl.minimum(tl.maximum(column - PARTS[part][1], 0), PARTS[part][2] - 1)
+        weights = parts[part] + (expert * PARTS[part][2] + own.to(tl.int64)) * PARTS[part][3]
+        inside = own + PARTS[part][1] == column
+        if len(PARTS) == 1:
+            total = _product(weights, x, real, split, splits, INPUTS, PARTS[part][0])
+        elif tl.max(inside.to(tl.int32)):
+            product = _product(weights, x, real, split, splits, INPUTS, PARTS[part][0])
+            total = tl.where(inside, product, total)
+
+    if partials is not None:
+        # Whichever split of a tile ends last adds them all up, in their own order. None waits.
+        tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        partials += tile.to(tl.int64) * splits * BLOCK_M * BLOCK_N
+        partials += row % BLOCK_M * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        tl.store(partials + split * BLOCK_M * BLOCK_N, total, mask=real)
+        tl.debug_barrier()  # One thread speaks for the program, so all must have stored.
+        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") < splits - 1:
+            return
+        tl.store(arrivals + tile, 0)  # For the next launch, or the graph's next replay.
+        total = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32)
+        for each in tl.static_range(_MAX_SPLITS):
+            at, stored = partials + each * BLOCK_M * BLOCK_N, row < tl.where(each < splits, rows, 0)
+            total += tl.load(at, mask=stored, other=0.0, cache_modifier=".cg")
+
+    if bias is not None:
+        total += tl.load(bias + column).to(tl.float32)
+    if GATED:
+        first, second = total.reshape(BLOCK_N // 2, 2, BLOCK_M).permute(0, 2, 1).split()
+        total = gate(first, second)
+    output = tl.program_id(1) * (BLOCK_N // WAYS) + tl.arange(0, BLOCK_N // WAYS)[:, None]
+    out, real = out + destination * OUTPUTS + output, real & (output < OUTPUTS)
+    if ADD:
+        total += tl.load(out, mask=real, other=0.0).to(tl.float32)
+    tl.store(out, total, mask=real)
 
 
-def multiply(x: Tensor, parts: Sequence[Planes], groups: Groups | None = None) -> Tensor:
-    """Float32 partial sums [splits, rows or pairs, the parts' outputs side by side]."""
-    outputs, rows = sum(part.outputs for part in parts), len(x)
-    if groups:
-        (depth, rows), splits = groups.members.shape, 1
-        out = x.new_empty(1, len(x) * groups.pairs_per_input, outputs, dtype=torch.float32)
-    else:
-        # By the matrix alone, so that a row's sums do not depend on its batch.
-        wanted = cdiv(programs_to_fill(x.device), cdiv(parts[0].outputs, _BLOCK_N))
-        depth = splits = max(1, min(wanted, 8, parts[0].inputs // STEP.value))
-        out = x.new_empty(splits, rows, outputs, dtype=torch.float32)
-    crowded = rows > 64 if groups else rows > 16
-    tile = 16 if not crowded or x.element_size() > 2 else 32 if rows <= 32 or groups else 64
-    members, counts, pairs_per_input = groups or (None, None, 1)
-    for part, columns in zip(parts, out.split([part.outputs for part in parts], -1), strict=True):
-        matmul_kernel[cdiv(part.outputs, _BLOCK_N), depth, cdiv(rows, tile)](
-            *(x, columns, members, counts, rows, splits, part.outputs, outputs, *part.arguments()),
-            *(pairs_per_input, tile, _BLOCK_N),
-            num_stages=2,
+class Matmul:
+    """Matrices side by side, with the bias and the gate that follow them.
+
+    If `deterministic`, every batch runs the same compiled kernel with the same splits, so a row's
+    sums depend on the row alone. Two streams must not run one `Matmul` at the same time.
+    """
+
+    def __init__(
+        self, parts: Sequence[Planes], bias: Tensor | None, gated: bool, deterministic: bool
+    ) -> None:
+        self.parts = [_join(list(alike)) for _, alike in groupby(parts, lambda part: part.kind)]
+        self.dense = [part.kind for part in self.parts] == ["dense"]
+        self.bias, self.gated, self.deterministic = bias, gated, deterministic
+        described, self._columns = [], 0
+        for part in self.parts:
+            kind = tl.constexpr(part.kind)  # Triton 3.7 takes no bare string in a tuple.
+            described.append((kind, self._columns, part.outputs, part.data.shape[-1]))
+            self._columns += part.outputs
+        self.outputs = self._columns // (2 if gated else 1)
+        self._described, self._data = tuple(described), tuple(part.data for part in self.parts)
+        self._programs = programs_to_fill(parts[0].data.device)
+        # Only fewer tiles than that are split, though at a fixed tile each run of rows has its own.
+        size = self._programs * (MAX_ROWS // 16 if deterministic else 1)
+        self._arrivals = parts[0].data.new_zeros(size, dtype=torch.int32)
+
+    def plan(self, rows: int, dtype: torch.dtype) -> tuple[Tile, int]:
+        """The tile, and the splits of the inputs. They fix the order of every sum."""
+        if dtype == torch.float32:  # Off the tensor cores, weights pass through shared memory.
+            tile = Tile(16, stages=1)
+        elif self.deterministic:
+            tile = Tile(64 if self.dense else 16)
+        else:
+            tile = next((each for each in _TILES if each.rows >= rows), _TILES[-1])
+        tiles = cdiv(self._columns, tile.outputs)
+        tiles *= 1 if self.deterministic else cdiv(rows, tile.rows)
+        most = min(_MAX_SPLITS.value, cdiv(self.parts[0].inputs, BLOCK.value))
+        return tile, min(cdiv(self._programs, tiles), most)
+
+    def __call__(self, x: Tensor, out: Tensor, add: bool) -> None:
+        """For at most MAX_ROWS rows."""
+        tile, splits = self.plan(len(x), x.dtype)
+        self._launch(x, out, add, tile, len(x), splits)
+
+    def grouped(self, x: Tensor, groups: Groups, dtype: torch.dtype) -> Tensor:
+        """Through a stack of matrices: [pairs, outputs]."""
+        (experts, rows), pairs = groups.members.shape, len(x) * groups.pairs_per_input
+        out = x.new_empty(pairs, self.outputs, dtype=dtype)
+        # Room for twice an even share. A busier expert takes more tiles.
+        tile, _ = self.plan(min(rows, cdiv(2 * pairs, experts)), x.dtype)
+        self._launch(x, out, False, tile, rows, 1, groups)
+        return out
+
+    def _launch(
+        self,
+        x: Tensor,
+        out: Tensor,
+        add: bool,
+        tile: Tile,
+        rows: int,
+        splits: int,
+        groups: Groups | None = None,
+    ) -> None:
+        tiles = cdiv(rows, tile.rows), cdiv(self._columns, tile.outputs)
+        members, counts, pairs_per_input = groups or (None, None, 1)
+        partials = arrivals = None
+        if splits > 1:
+            assert tiles[0] * tiles[1] <= len(self._arrivals)
+            partials = x.new_empty(*tiles, splits, tile.rows, tile.outputs, dtype=torch.float32)
+            arrivals = self._arrivals
+        matmul_kernel[*tiles, splits if counts is None else len(counts)](
+            *(x, self._data, self.bias, out, members, counts, partials, arrivals, rows, splits),
+            *(self._described, x.shape[1], self.outputs, self.gated, add, pairs_per_input),
+            *(tile.rows, tile.outputs),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
-    return out
 
 
 class TritonLinear:
-    """Unquantised weights go to cuBLAS, which already reads them at the memory's speed."""
+    """Unquantised weights go to cuBLAS, which already reads them at the memory's speed.
+
+    It chooses the order of its sums by the batch, so a deterministic one never calls it.
+    """
 
     def __init__(
         self,
@@ -110,32 +239,29 @@ class TritonLinear:
         gated: bool,
         deterministic: bool = False,
     ) -> None:
-        self._deterministic = deterministic
-        self._parts = [_join(list(alike)) for _, alike in groupby(parts, lambda part: part.kind)]
-        self._norm, self._bias, self._gated = norm, bias, gated
-        self._dense = [part.kind for part in self._parts] == ["dense"]
+        self._norm, self._matmul = norm, Matmul(parts, bias, gated, deterministic)
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x = rms_norm(x, self._norm).contiguous()
-        if self._dense and not self._gated:
-            weight = self._parts[0].codes
+        x, matmul, add = rms_norm(x, self._norm).contiguous(), self._matmul, add_to is not None
+        in_cublas = not matmul.deterministic and (matmul.dense or len(x) > MAX_ROWS)
+        if in_cublas and len(matmul.parts) == 1 and not matmul.gated:
+            weight = expand(matmul.parts[0], x.dtype)
             if add_to is None:
-                return functional.linear(x, weight, self._bias)
+                return functional.linear(x, weight, matmul.bias)
             add_to.addmm_(x, weight.T)
-            return add_to if self._bias is None else add_to.add_(self._bias)
-        if self._dense or len(x) > MAX_ROWS:
-            products = [functional.linear(x, expand(part, x.dtype)) for part in self._parts]
-            partials = (torch.cat(products, dim=1) if products[1:] else products[0])[None]
+            return add_to if matmul.bias is None else add_to.add_(matmul.bias)
+        out = x.new_empty(len(x), matmul.outputs) if add_to is None else add_to
+        if in_cublas:
+            products = [functional.linear(x, expand(part, x.dtype)) for part in matmul.parts]
+            product = torch.cat(products, dim=1) if products[1:] else products[0]
+            finish(product, matmul.bias, matmul.gated, out, add)
         else:
-            partials = multiply(x, self._parts)
-        outputs = partials.shape[2] // (2 if self._gated else 1)
-        out = x.new_empty(len(x), outputs) if add_to is None else add_to
-        return finish(partials, self._bias, self._gated, out, add=add_to is not None)
+            for first in range(0, len(x), MAX_ROWS):
+                matmul(x[first : first + MAX_ROWS], out[first : first + MAX_ROWS], add)
+        return out
 
 
 def _join(parts: list[Planes]) -> Planes:
     if len(parts) == 1:
         return parts[0]
-    codes = torch.cat([part.codes for part in parts])
-    scales = codes if parts[0].kind == "dense" else torch.cat([part.scales for part in parts])
-    return parts[0]._replace(codes=codes, scales=scales)
+    return parts[0]._replace(data=torch.cat([part.data for part in parts], dim=-2))

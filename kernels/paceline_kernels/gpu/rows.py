@@ -41,12 +41,24 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 @kernel
+def gate(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return first * second / (1 + tl.exp(-first))
+
+
+@kernel
+def _biased(product: tl.tensor, bias: tl.tensor, column: tl.tensor, real: tl.tensor) -> tl.tensor:
+    total = tl.load(product + column, mask=real, other=0.0).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + column, mask=real, other=0.0).to(tl.float32)
+    return total
+
+
+@kernel
 def finish_kernel(
-    partials: tl.tensor,
+    product: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: int,
-    splits: int,
     outputs: int,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
@@ -55,31 +67,21 @@ def finish_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     column = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-    real, width = (row < rows) & (column < outputs), outputs * (2 if GATED else 1)
-    total, up = (
-        tl.full([BLOCK_R, BLOCK_C], 0, tl.float32),
-        tl.full([BLOCK_R, BLOCK_C], 0, tl.float32),
-    )
-    for split in range(splits):
-        at = partials + (split * rows + row) * width + column
-        total += tl.load(at, mask=real, other=0.0).to(tl.float32)
-        if GATED:
-            up += tl.load(at + outputs, mask=real, other=0.0).to(tl.float32)
-    if bias is not None:
-        total += tl.load(bias + column, mask=column < outputs, other=0.0).to(tl.float32)
+    column, real = column.broadcast_to(BLOCK_R, BLOCK_C), (row < rows) & (column < outputs)
+    product += row * outputs * (2 if GATED else 1)
+    total = _biased(product, bias, column, real)
     if GATED:
-        total *= up / (1 + tl.exp(-total))
+        total = gate(total, _biased(product, bias, column + outputs, real))
     if ADD:
         total += tl.load(out + row * outputs + column, mask=real, other=0.0).to(tl.float32)
     tl.store(out + row * outputs + column, total, mask=real)
 
 
-def finish(partials: Tensor, bias: Tensor | None, gated: bool, out: Tensor, add: bool) -> Tensor:
-    """Sum [splits, rows, columns] in a fixed order, and write the result or add it to `out`."""
+def finish(product: Tensor, bias: Tensor | None, gated: bool, out: Tensor, add: bool) -> None:
+    """What follows a product from cuBLAS. Writes the result to `out`, or adds it."""
     rows, outputs = out.shape
     columns = min(padded(outputs), _BLOCK)
     each = _BLOCK // columns
     finish_kernel[cdiv(rows, each), cdiv(outputs, columns)](
-        partials, bias, out, rows, len(partials), outputs, gated, add, columns, each
+        product, bias, out, rows, outputs, gated, add, columns, each
     )
-    return out
