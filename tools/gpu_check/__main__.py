@@ -16,24 +16,26 @@ from xml.etree import ElementTree
 
 import torch
 
-SECONDS = 570
+from tools.gpu_check.goals import ratios
+from tools.tables import print_table
+
 ROOT = Path(__file__).parents[2]
 
 # These run side by side, since most of their time goes to compiling.
-TESTS = {
-    "attention kernels": "test_kernels and attention or test_flash",
-    "matmul kernels": "test_kernels and (linear or gate or embedding)",
-    "other kernels": "test_kernels and not (attention or linear or gate or embedding)",
-    "drafter goldens": "golden_rounds or ddtree_rounds",
-    "heads and link": "beam or two_processes",
-    "target goldens": "test_logits or keeps_the_text",
-}
-TESTS_SECONDS = 200
-# These run in turn, each within its seconds. The last also gets what the others leave.
-TIMINGS = {"dense": 110, "hybrid": 100, "attention": 40, "transformers": SECONDS}
+TESTS = sorted({path.stem for path in ROOT.glob("tests/gpu/test_*.py")} - {"test_compile"})
+TESTS_SHARE = 0.3
+"""The most of the time that they may take."""
+# These run in turn, the most telling first.
+TIMINGS = [
+    *("dense", "hybrid", "split", "dense-deterministic", "hybrid-deterministic"),
+    *("head", "tensor-parallel", "attention", "transformers"),
+]
+STAGE_SECONDS = 600
 
 
 def run(command: Sequence[str], seconds: float) -> dict[str, Any]:
+    if seconds <= 0:
+        return {"status": "out of time", "seconds": 0}
     began = time.monotonic()
     with subprocess.Popen(
         [sys.executable, *command],
@@ -44,7 +46,7 @@ def run(command: Sequence[str], seconds: float) -> dict[str, Any]:
         start_new_session=True,
     ) as process:
         try:
-            output, status = process.communicate(timeout=max(seconds, 1))[0], "failed"
+            output, status = process.communicate(timeout=seconds)[0], "failed"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             output, status = process.communicate()[0], "out of time"
@@ -54,9 +56,9 @@ def run(command: Sequence[str], seconds: float) -> dict[str, Any]:
     return outcome | {"seconds": round(time.monotonic() - began)}
 
 
-def run_tests(selection: str, report: Path) -> dict[str, Any]:
+def run_tests(name: str, report: Path, seconds: float) -> dict[str, Any]:
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"]
-    outcome = run(["-m", "pytest", "tests/gpu", "-k", selection, *options], TESTS_SECONDS)
+    outcome = run(["-m", "pytest", f"tests/gpu/{name}.py", *options], seconds)
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     faults = {
         case.get("name"): fault.get("message")
@@ -78,14 +80,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--only", nargs="+", choices=[*TESTS, *TIMINGS], default=[*TESTS, *TIMINGS])
     parser.add_argument("--toy", action="store_true", help="tiny models; always so without a GPU")
-    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    parser.add_argument("--seconds", type=float, default=1800, help="the limit on the whole run")
+    options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     on_gpu = torch.cuda.is_available()
     toy = options.toy or not on_gpu
     os.environ["HF_HUB_OFFLINE"] = "1"
     if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"
     stages: dict[str, dict[str, Any]] = {}
-    results = {
+    results: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if on_gpu else "Triton's interpreter",
         "torch": torch.__version__,
         "toy_sizes": toy,
@@ -95,17 +99,22 @@ def main() -> None:
 
     def record(name: str, outcome: dict[str, Any]) -> None:
         stages[name] = outcome
+        figures = {name: stage.get("figures", {}) for name, stage in stages.items()}
+        results["ratios"] = [ratio._asdict() for ratio in ratios(figures)]
         options.out.write_text(json.dumps(results, indent=2))
         print(f"{name}: {json.dumps(outcome, indent=2)}", flush=True)
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(TESTS)) as pool:
         tests = [name for name in TESTS if name in options.only]
-        started = [pool.submit(run_tests, TESTS[name], Path(folder, name)) for name in tests]
+        seconds = options.seconds * (1 if len(tests) == len(options.only) else TESTS_SHARE)
+        started = [pool.submit(run_tests, name, Path(folder, name), seconds) for name in tests]
         for name, future in zip(tests, started, strict=True):
             record(name, future.result())
         for name in (name for name in TIMINGS if name in options.only):
-            seconds = min(TIMINGS[name], deadline - time.monotonic())
+            seconds = min(STAGE_SECONDS, deadline - time.monotonic())
             record(name, run_timing(name, toy, Path(folder, name), seconds))
+    rows = (["" if cell is None else cell for cell in row.values()] for row in results["ratios"])
+    print_table(f"On {results['device']}", ["Figure", "Value", "Goal", "Met"], rows)
     sys.exit(any(stage["status"] != "ok" for stage in stages.values()))
 
 

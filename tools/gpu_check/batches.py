@@ -1,7 +1,7 @@
 """Batches of requests, brought to the point where every step serves them all."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Mode, Plan, Request, Sampling
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.steering import Steering
 
 QWEN_SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 
@@ -22,6 +23,9 @@ class Batch(NamedTuple):
     requests: int = 1
     sampling: Sampling = Sampling()
     prices: tuple[float, ...] = ()
+    masked: bool = False
+    """Whether every row has a mask, as `min_tokens` gives it."""
+    steering: Callable[[Request], Steering] | None = None
 
     def serves_all(self, commits: list[Commit]) -> bool:
         """Whether every request had a round, and one with drafts if they were wanted."""
@@ -42,7 +46,10 @@ def running(
         )
         room, sampling = engine.model.positions - prompt_tokens, replace(batch.sampling, seed=index)
         request = Request(name, prompt, room, sampling, cache_salt=name)
-        engine.add(request, plan, link if batch.budget else None)
+        if batch.masked:
+            request = replace(request, min_tokens=room, stop_token_ids=frozenset([0]))
+        steering = batch.steering(request) if batch.steering else None
+        engine.add(request, plan, link if batch.budget else None, steering)
     try:
         while not batch.serves_all(engine.step()):
             if len(engine.sequences) < batch.requests or (

@@ -1,24 +1,63 @@
-"""A synthetic pair, as the loader of `paceline serve` takes it."""
+"""A synthetic pair as the loader of `paceline serve` takes it, with random weights."""
 
-from dataclasses import dataclass, field
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import torch
 
 from paceline.models import Models
+from paceline_kernels.quantized import Matrix, Quantized
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides
+from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig
+from paceline_workers.checkpoints.weights import Shape
 from tools.gpu_check.synthetic import Pair
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-@dataclass(frozen=True)
+# For each float16 scale in a block, its place, and what it must divide random codes by to give
+# weights of size 1 with no mean.
+_SCALES = {"Q4_K": {0: 260, 1: 35}, "Q6_K": {-1: 1370}, "Q5_0": {0: 9}, "Q8_0": {0: 74}}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Synthetic(Models):
-    pair: Pair = field(kw_only=True)
+    pair: Pair
+    make: Maker
 
     @classmethod
-    def of(cls, pair: Pair, max_model_len: int) -> "Synthetic":
-        drafter = f"{pair.name}'s drafter"
-        return cls(pair.name, pair.name, drafter, False, pair.taps, max_model_len, {}, pair=pair)
+    def of(cls, pair: Pair, make: Maker, max_model_len: int | None = None) -> "Synthetic":
+        name, length = pair.name, max_model_len or pair.target.stack.max_position_embeddings
+        return cls(name, name, f"{name}-DFlash", False, pair.taps, length, {}, pair=pair, make=make)
 
     def open_target(self) -> TargetCheckpoint:
-        return self.pair.target()
+        config, form = self.pair.target, "Q4_K_M" if self.pair.q4_k_m else "BF16"
+        layers, source = len(config.stack.layers), Path(self.name)
+        return TargetCheckpoint(
+            config, weights_in(form, source, config.shapes(), layers, self.make)
+        )
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint:
-        return self.pair.drafter_checkpoint()
+        shapes, source = self.pair.drafter_shapes, Path(str(self.drafter))
+        weights = weights_in("BF16", source, shapes, len(self.taps), self.make)
+        return DrafterCheckpoint(self.pair.drafter, weights)
+
+
+def random_weights(name: str, shape: Shape, kind: str) -> Matrix:
+    """Made on the device, and the same in every process."""
+    if len(shape) == 1:
+        return torch.full(shape, -0.1 if name.endswith("decay") else 1.0, device=DEVICE)
+    generator, spread = torch.Generator(DEVICE), shape[-1] ** -0.5
+    generator.manual_seed(zlib.crc32(name.encode()))
+    if kind not in _SCALES:
+        weights = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)
+        return weights.normal_(0, spread, generator=generator)
+    blocks = gguf.GGMLQuantizationType[kind]
+    count, size = gguf.GGML_QUANT_SIZES[blocks]
+    data = torch.empty(*shape[:-1], shape[-1] // count, size, dtype=torch.uint8, device=DEVICE)
+    data.random_(256, generator=generator)
+    for place, divisor in _SCALES[kind].items():
+        data.view(torch.float16)[..., place] = spread / divisor
+    return Quantized(blocks, data.flatten(-2))

@@ -12,9 +12,11 @@ from paceline_kernels.gpu.backend import TritonBackend
 from paceline_kernels.graphs import Graphs
 from paceline_kernels.layout import Layout, Segment, pages_for
 from paceline_kernels.reference import AttentionSpec
-from tools.gpu_check.synthetic import DEVICE, DTYPE, Pair
+from tools.gpu_check.loading import DEVICE
+from tools.gpu_check.synthetic import Pair
 
 Figures = Iterator[tuple[str, Any]]
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # The interpreter lacks it.
 
 
 def milliseconds(step: Callable[[], object], toy: bool) -> float:
@@ -29,6 +31,7 @@ def milliseconds(step: Callable[[], object], toy: bool) -> float:
     return round(1000 * statistics.median(times[-9:]), 4)
 
 
+@torch.no_grad()
 def attention(toy: bool) -> Figures:
     """A 16-node tree at Qwen3-8B's heads. Ours also rotates and stores; torch's only attends."""
     (heads, kv_heads, dim), backend = (
@@ -73,12 +76,13 @@ def attention(toy: bool) -> Figures:
         yield f"context_{context}", compare(context)
 
 
+@torch.no_grad()
 def transformers_step(toy: bool) -> Figures:
     """A plain step of Qwen3-8B with a static cache and, on a GPU, `torch.compile`."""
     import transformers
 
     library: Any = transformers
-    context, keys = 8 if toy else 1024, Pair("Qwen3-8B", q4_k_m=False, toy=toy).keys
+    context, keys = 8 if toy else 1024, Pair("Qwen3-8B", toy=toy).keys
     config = library.AutoConfig.for_model(**keys)
     with DEVICE:
         model = library.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()

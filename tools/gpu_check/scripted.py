@@ -1,40 +1,45 @@
 """Links that decide how many drafts are accepted, which random weights cannot."""
 
-import multiprocessing
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Mapping
 
-from paceline_workers.link.client import SocketLink
-from paceline_workers.link.messages import Draft, DraftReply, DraftRequest, Link
-from paceline_workers.link.server import DraftServer
+from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Link
 from paceline_workers.requests import Sampling
-from tools.gpu_check.synthetic import Pair
 
 NOISE_ALONE = Sampling(temperature=1e6)
 """At this temperature the noise decides every token, so the real drafter guesses them all."""
 
 
 class SpoilingLink:
-    """Passes a real drafter's perfect drafts on, with the one after the first `accepted` spoilt."""
+    """Passes a real drafter's perfect drafts on, with the one after the first `accepted` spoilt.
+
+    A drafter that is sure of itself makes no branches, so wrong ones fill a tree to its budget.
+    """
 
     def __init__(self, link: Link, accepted: int) -> None:
         self._link, self._accepted = link, accepted
-        self.alive, self.local = True, link.local
+        self.local = link.local
+        self._asks: dict[str, Ask | None] = {}
+
+    @property
+    def alive(self) -> bool:
+        return self._link.alive
 
     def send(self, request: DraftRequest) -> None:
+        self._asks = {update.request_id: update.ask for update in request.updates}
         self._link.send(request)
 
     def receive(self, timeout: float) -> DraftReply | None:
         reply = self._link.receive(timeout)
-        for tokens, _ in reply.drafts.values() if reply else ():
+        for request_id, (tokens, parents) in reply.drafts.items() if reply else ():
             if len(tokens) > self._accepted:
                 tokens[self._accepted] ^= 1
+            if (ask := self._asks[request_id]) and ask.branching:
+                siblings = slice(ask.budget - len(tokens))
+                parents += parents[1:][siblings]
+                tokens += [token ^ 2 for token in tokens[siblings]]
         return reply
 
     def close(self) -> None:
-        self.alive = False
         self._link.close()
 
 
@@ -61,23 +66,3 @@ class ReplayingLink:
 
     def close(self) -> None:
         self.alive = False
-
-
-@contextmanager
-def drafter_process(pair: Pair, positions: int, pages: int) -> Iterator[Link]:
-    """A drafter on the same card, across a loopback socket."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(pair, positions, pages, theirs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield SocketLink(ours.recv(), timeout=10)
-    finally:
-        process.kill()
-        process.join()
-
-
-def _serve(pair: Pair, positions: int, pages: int, pipe: "Connection[Any, Any]") -> None:
-    pipe.send(DraftServer(pair.drafter(positions, pages), "127.0.0.1").lease("gpu-check"))
-    pipe.recv()

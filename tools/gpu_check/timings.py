@@ -4,169 +4,151 @@ The report is rewritten after each figure, so a stage that fails keeps what it h
 """
 
 import json
-import random
+import logging
 import sys
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from paceline.sizing import stored_bytes
-from paceline_kernels.gpu.backend import TritonBackend
-from paceline_kernels.layout import Segment, pages_for
-from paceline_workers.checkpoints.stack import EMBEDDING
-from paceline_workers.link.local import LocalLink
-from paceline_workers.link.messages import Link
-from paceline_workers.models.target import TargetModel
-from paceline_workers.requests import Mode, Plan, Request, Sampling
+from paceline.capacity import NoRoom
+from paceline.config import Settings
+from paceline_kernels.layout import PAGE_SIZE
 from paceline_workers.target import peer
-from paceline_workers.target.device_verifier import DeviceVerifier
-from paceline_workers.target.engine import TargetEngine
-from paceline_workers.target.verifier import Job
+from paceline_workers.target.costs import measure_step_costs
 from tools.gpu_check import peers
-from tools.gpu_check.peers import Figures, milliseconds
-from tools.gpu_check.scripted import NOISE_ALONE, ReplayingLink, SpoilingLink, drafter_process
-from tools.gpu_check.synthetic import DEVICE, DTYPE, Pair
+from tools.gpu_check.batches import QWEN_SAMPLING, Batch
+from tools.gpu_check.bench import Bench
+from tools.gpu_check.loading import DEVICE, Synthetic, random_weights
+from tools.gpu_check.peers import Figures
+from tools.gpu_check.scripted import NOISE_ALONE
+from tools.gpu_check.starting import started
+from tools.gpu_check.synthetic import Pair
 
-ACCEPTED = 7  # Eight tokens a round, as published for these drafters.
-
-
-class Bench:
-    def __init__(self, pair: Pair, seats: int) -> None:
-        self.pair, self.context = pair, 4 if pair.toy else 1024
-        self.positions = self.context + 512
-        self.pages = seats * pages_for(self.positions + 64)
-        backend = TritonBackend(DEVICE, DTYPE)
-        self.model = TargetModel(
-            pair.target(), backend, self.positions, self.pages, pair.taps, seats
-        )
-        self.engine = TargetEngine(
-            DeviceVerifier(self.model, graphs=True), chunk_rows=2048, max_cached=0
-        )
-
-    def prompt(self, seed: int, length: int) -> list[int]:
-        return random.Random(seed).choices(range(self.model.config.vocab_size), k=length)
-
-    def step(self, plan: Plan, link: Link | None = None, requests: int = 1) -> dict[str, float]:
-        """A whole turn of the engine's loop, host included, once every prompt is in."""
-        engine, link = self.engine, link and SpoilingLink(link, ACCEPTED)
-        for index in range(requests):
-            request = Request(str(index), self.prompt(index, self.context), 512, NOISE_ALONE)
-            engine.add(request, Plan(), link)
-        while not all(sequence.generated for sequence in engine.sequences.values()):
-            engine.step()
-        engine.replan(dict.fromkeys(engine.sequences, plan))
-        counts: list[int] = []
-        ms = milliseconds(
-            lambda: counts.extend(len(c.tokens) for c in engine.step()), self.pair.toy
-        )
-        for index in range(requests):
-            engine.remove(str(index))
-        engine.drafting.flush()
-        tokens = sum(counts) / len(counts)
-        return {
-            "ms": ms,
-            "tokens_per_round": tokens,
-            "tokens_per_second": round(1000 * requests * tokens / ms),
-        }
-
-    def verify(self, rows: int) -> float:
-        parents = [-1, *(row // 2 for row in range(rows - 1))]
-        segment = Segment(
-            range(pages_for(self.context + rows)), self.context, parents, 0, rows == 1
-        )
-        job = Job(self.prompt(0, rows), segment, Sampling())
-        return milliseconds(lambda: self.engine.verifier.verify([job]), self.pair.toy)
-
-    def bandwidth_share(self, ms: float) -> float | None:
-        """Of the card's rated bandwidth, what reading the weights and the cache once comes to."""
-        if DEVICE.type != "cuda":
-            return None
-        card, tensors = torch.cuda.get_device_properties(DEVICE), self.pair.target().weights.stored
-        read = sum(
-            stored_bytes(each, self.model.backend)
-            for name, each in tensors.items()
-            if name != EMBEDDING
-        )
-        read += pages_for(self.context) * self.model.memory.page_bytes(DTYPE.itemsize)
-        bytes_per_ms = 2 * card.memory_clock_rate * card.memory_bus_width / 8
-        return round(float(read / bytes_per_ms / ms), 3)
-
-    def parting(self) -> dict[str, object]:
-        """Greedy texts that leave plain's. Random weights have more near-ties than trained ones."""
-        count, length = (1, 3) if self.pair.toy else (8, 64)
-        prompts = {str(index): self.prompt(index, min(self.context, 32)) for index in range(count)}
-
-        def texts(mode: Mode, link: Link | None) -> dict[str, list[int]]:
-            whole = {name: list(prompt) for name, prompt in prompts.items()}
-            for name, prompt in prompts.items():
-                self.engine.add(Request(name, prompt, length), Plan(mode, 7, patient=True), link)
-                while self.engine.sequences:
-                    whole[name] += [
-                        token for commit in self.engine.step() for token in commit.tokens
-                    ]
-            return whole
-
-        plain, modes = texts("off", None), list[Mode](["chain", "tree"])
-        drafted = {mode: texts(mode, ReplayingLink(plain)) for mode in modes}
-        parted = {
-            mode: sum(each[name] != plain[name] for name in plain) for mode, each in drafted.items()
-        }
-        return {"texts": count, "tokens_each": length, "parted": parted}
+PLAIN, CHAIN = Batch(sampling=NOISE_ALONE), Batch("chain", 15, sampling=NOISE_ALONE)
+TREE = Batch("tree", 22, sampling=NOISE_ALONE)
+_DENSE, _HYBRID = Pair("Qwen3-8B"), Pair("Qwen3.6-27B", q4_k_m=True)
+_INTERPRETED = {"attention_backend": "triton", "dtype": "float16"}
 
 
-def in_steps(figures: dict[str, float], plain: dict[str, float]) -> dict[str, float]:
-    return figures | {"plain_steps": round(figures["ms"] / plain["ms"], 3)}
-
-
-def dense(toy: bool) -> Figures:
-    crowds = (2,) if toy else (8, 32)
-    bench, chain = (
-        Bench(Pair("Qwen3-8B", q4_k_m=False, toy=toy), max(crowds)),
-        Plan("chain", 15, patient=True),
-    )
-    yield "plain", (plain := bench.step(Plan()))
-    one_row = {"ms": bench.verify(1)}
-    for rows in (16, 64):
-        yield f"verify_{rows}_rows", in_steps({"ms": bench.verify(rows)}, one_row)
-    colocated = LocalLink(bench.pair.drafter(bench.positions, bench.pages))
-    yield "round_colocated", in_steps(bench.step(chain, colocated), plain)
-    with drafter_process(bench.pair, bench.positions, bench.pages) as link:
-        yield "round_split", in_steps(bench.step(chain, link), plain)
-    for requests in crowds:
-        yield f"plain_{requests}_requests", bench.step(Plan(), None, requests)
+def stage(pair: Pair, more: Callable[[Bench], Figures], toy: bool, **options: Any) -> Figures:
+    """Starts the engines with serve's defaults, and times a plain step, a round and `more`."""
+    options = {"placement": "colocated"} | options | (_INTERPRETED if DEVICE.type == "cpu" else {})
+    settings = Settings(**options, **{"max_model_len": 256, "max_num_seqs": 2} if toy else {})
+    if 0 < torch.cuda.device_count() < settings.tensor_parallel_size:
+        yield "skipped", "it needs two cards"
+        return
+    models = Synthetic.of(replace(pair, toy=toy), random_weights, settings.max_model_len)
+    began = time.monotonic()
+    with started(settings, models) as (engine, link):
+        model = engine.model
+        if DEVICE.type == "cuda":  # The interpreter would take minutes.
+            engine.costs = costs = measure_step_costs(engine.verifier)
+            yield "ms_by_rows", {rows: round(1000 * each, 3) for rows, each in costs.steps.items()}
         yield (
-            f"chain_7_{requests}_requests",
-            bench.step(Plan("chain", 7, patient=True), colocated, requests),
+            "start_up",
+            {
+                "seconds": round(time.monotonic() - began, 1),
+                "backend": str(model.backend),
+                "ranks": 1 + len(engine.followers.pids if engine.followers else ()),
+                "max_model_len": model.positions,
+                "cache_tokens": model.pages * PAGE_SIZE,
+                "seats": engine.scheduler.seats,
+            },
         )
+        bench = Bench(engine, link, 4, 1, 2, 3) if toy else Bench(engine, link)
+        yield "plain", (plain := bench.rounds(PLAIN))
+        yield "chain_15", bench.rounds(CHAIN)
+        if settings.tensor_parallel_size == 1:
+            yield "share_of_bandwidth", bench.bandwidth_share(models.open_target().weights, plain)
+        yield from more(bench)
+        if DEVICE.type == "cuda":
+            yield "peak_gib", round(torch.cuda.max_memory_reserved() / 2**30, 2)
+
+
+def _crowds(bench: Bench) -> Figures:
+    for requests in sorted({min(each, bench.engine.scheduler.seats) for each in (8, 32)}):
+        yield f"plain_{requests}_requests", bench.rounds(PLAIN._replace(requests=requests))
+        chains = CHAIN._replace(budget=7, requests=requests)
+        yield f"chain_7_{requests}_requests", bench.rounds(chains)
+
+
+def _prompts(bench: Bench) -> Figures:
+    yield "prompt_plain", bench.prompt(PLAIN)
+    yield "prompt_drafted", bench.prompt(CHAIN)
+
+
+def _tree(bench: Bench) -> Figures:
+    yield "tree_22", bench.rounds(TREE)
+
+
+def _dense(bench: Bench) -> Figures:
+    yield from _tree(bench)
+    yield from _crowds(bench)
+    yield from _prompts(bench)
+    for name, sampling in {
+        "top_k_and_top_p": QWEN_SAMPLING,
+        "top_p": replace(QWEN_SAMPLING, top_k=None),
+        "penalties": replace(QWEN_SAMPLING, presence_penalty=1.5, repetition_penalty=1.05),
+    }.items():
+        yield f"plain_{name}", bench.rounds(PLAIN._replace(sampling=sampling))
+        yield f"chain_15_{name}", bench.rounds(CHAIN._replace(sampling=sampling))
+    yield "chain_15_masks", bench.rounds(CHAIN._replace(masked=True))
+    if find_spec("llguidance"):
+        from tools.gpu_check.grammars import inside_a_string
+
+        steering = inside_a_string(bench.engine.model.config.vocab_size)
+        yield "chain_15_grammar", bench.rounds(CHAIN._replace(steering=steering))
+    else:
+        yield "chain_15_grammar", "not timed, since llguidance is not installed"
     yield "texts_parting", bench.parting()
-    yield "plain_share_of_bandwidth", bench.bandwidth_share(plain["ms"])
 
 
-def hybrid(toy: bool) -> Figures:
-    bench = Bench(Pair("Qwen3.6-27B", q4_k_m=True, toy=toy), seats=1)
-    yield "plain", (plain := bench.step(Plan()))
-    colocated = LocalLink(bench.pair.drafter(bench.positions, bench.pages))
-    yield "round_22_nodes", in_steps(bench.step(Plan("tree", 22, patient=True), colocated), plain)
-    if DEVICE.type == "cuda":
-        yield "peak_gib", round(torch.cuda.max_memory_reserved() / 2**30, 2)
-        yield "texts_parting", bench.parting()
-    yield "plain_share_of_bandwidth", bench.bandwidth_share(plain["ms"])
+def _split(bench: Bench) -> Figures:
+    yield from _crowds(bench)
+    yield from _prompts(bench)
+
+
+def _brief(bench: Bench) -> Figures:
+    yield from _tree(bench)
+    yield from _prompts(bench)
+    yield "texts_parting", bench.parting()
 
 
 STAGES: dict[str, Callable[[bool], Figures]] = {
-    "dense": dense,
-    "hybrid": hybrid,
+    "dense": partial(stage, _DENSE, _dense),
+    "hybrid": partial(stage, _HYBRID, _brief),
+    "split": partial(stage, _DENSE, _split, placement="split"),
+    "dense-deterministic": partial(stage, _DENSE, _brief, deterministic=True),
+    "hybrid-deterministic": partial(stage, _HYBRID, _brief, deterministic=True),
+    "head": partial(stage, replace(_DENSE, head=True), _tree),
+    "tensor-parallel": partial(stage, _DENSE, _prompts, tensor_parallel_size=2),
     "attention": peers.attention,
     "transformers": peers.transformers_step,
 }
 
-if __name__ == "__main__":
-    stage, report, *toy = sys.argv[1:]
-    peer.DEAD_AFTER_SECONDS = 60  # The interpreter is slow.
-    torch.set_num_threads(1)
+
+def main(name: str, report: str, toy: object = None) -> None:
+    logging.basicConfig(level=logging.INFO)
+    if DEVICE.type == "cpu":
+        peer.DEAD_AFTER_SECONDS = 60  # The interpreter is slow.
     figures = {}
-    with torch.no_grad():
-        for name, value in STAGES[stage](bool(toy)):
-            figures[name] = value
-            Path(report).write_text(json.dumps(figures))
+
+    def record(key: str, value: object) -> None:
+        figures[key] = value
+        Path(report).write_text(json.dumps(figures))
+
+    try:
+        for figure in STAGES[name](bool(toy)):
+            record(*figure)
+    except NoRoom as refusal:
+        record("skipped", str(refusal))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

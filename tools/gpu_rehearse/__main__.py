@@ -6,6 +6,8 @@ import sys
 import triton
 
 from tools.gpu_rehearse.cuda import CARDS
+from tools.gpu_rehearse.host import print_host_times
+from tools.gpu_rehearse.host_worker import CASES
 from tools.gpu_rehearse.report import Report
 from tools.gpu_rehearse.steps import MODELS, STEPS, rehearse
 
@@ -18,6 +20,8 @@ def main() -> None:
     add("--architectures", nargs="+", type=int, choices=CARDS, default=[86, 90])
     add("--kernels", default="", metavar="REGEX", help="compile only those whose names match")
     add("--details", action="store_true", help="list every form of a kernel, and every launch")
+    add("--short", action="store_true", help="a few layers of each model, and no host times")
+    add("--no-host", action="store_true", help="leave out host times")
     options, report = parser.parse_args(), Report()
     if triton.knobs.runtime.interpret:
         parser.error("Triton cannot compile while TRITON_INTERPRET is set")
@@ -25,9 +29,11 @@ def main() -> None:
     for architecture in options.architectures:
         for name in options.models:
             print(f"Rehearsing {name} on sm_{architecture}", file=sys.stderr)
-            steps = rehearse(MODELS[name], architecture, options.steps)
+            steps = rehearse(MODELS[name], architecture, options.steps, whole=not options.short)
             report.add(name, architecture, steps, options.kernels)
     report.print(options.details)
+    if not (options.short or options.no_host):
+        print_host_times(None, list(CASES), repeats=3)
     sys.exit("\n".join(report.faults()) or None)
 
 

@@ -46,7 +46,7 @@ def _on_card(tensor: Tensor) -> bool:
 
 
 class Card(TorchFunctionMode):
-    """On `meta`, whatever is read back is zeros."""
+    """On `meta`, every integer that is read back is 0, and every other number a half."""
 
     def __init__(self, architecture: int, backing: str) -> None:
         super().__init__()
@@ -61,6 +61,7 @@ class Card(TorchFunctionMode):
         with (
             patch.multiple(torch.cuda, **cuda_module(self.architecture, self.clock)),
             patch.object(ThreadPoolExecutor, "submit", self._submit),
+            patch.object(Tensor, "record_stream", lambda *_: None),
             patch.object(Graphs, "_capture", self.capture),
             self,
         ):
@@ -102,7 +103,7 @@ class Card(TorchFunctionMode):
             return self._move(name, *arguments, **options)
         if name == "copy_" and there[0] != there[1]:
             return self._transfer(*arguments, **options)
-        if name in ("is_pinned", "record_stream"):
+        if name == "is_pinned":
             return _is(given[0], "pinned")
         if name == "pin_memory":
             return self._pin(self._on_host(given[0].clone))
@@ -165,7 +166,9 @@ class Card(TorchFunctionMode):
         def copy() -> Tensor:
             if self._backing.type != "meta":
                 return destination.copy_(source)
-            return destination if destination.is_meta else destination.zero_()
+            if destination.is_meta:
+                return destination
+            return destination.fill_(0.5 if destination.is_floating_point() else 0)
 
         download = _on_card(source)
         pinned = _is(destination if download else source, "pinned")

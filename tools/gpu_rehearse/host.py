@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tools.gpu_rehearse.host_worker import CASES
-from tools.gpu_rehearse.tables import print_table
+from tools.tables import print_table
 
 ROOT = Path(__file__).parents[2]
 Figures = dict[str, float]

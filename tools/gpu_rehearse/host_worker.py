@@ -9,10 +9,14 @@ import statistics
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.checkpoints.weights import Shapes, Weights, held
 from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
@@ -26,7 +30,7 @@ from tools.gpu_rehearse.card import Card
 from tools.gpu_rehearse.hollow import VOCAB_SIZE, HollowBackend
 
 CONTEXT, PROMPT_TOKENS, STEPS = 256, 2048, 12
-_POSITIONS, _PAGES, _SEATS = 4096, 1280, 32
+_POSITIONS, _PAGES, _SEATS = 4096, 2048, 32
 
 
 class Case(NamedTuple):
@@ -46,18 +50,25 @@ CASES = {
 }
 
 
+def _absent(shapes: Shapes) -> Weights:
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    return Weights(Path(), held(tensors))
+
+
 class Timer:
     def __init__(self, card: Card) -> None:
-        pair, backend = Pair("Qwen3-8B", vocab_size=VOCAB_SIZE, device="meta"), HollowBackend(card)
-        model = TargetModel(pair.target(), backend, _POSITIONS, _PAGES, pair.taps, _SEATS)
-        self._engine = TargetEngine(DeviceVerifier(model, True), PROMPT_TOKENS, max_cached=0)
-        drafter = DFlashModel(pair.drafter_checkpoint(), pair.target(), backend, _POSITIONS, _PAGES)
-        self._blocks, self._clock = DeviceDrafter(drafter, True), card.clock
+        pair, backend = Pair("Qwen3-8B", vocab_size=VOCAB_SIZE), HollowBackend(card)
+        target = TargetCheckpoint(pair.target, _absent(pair.target.shapes()))
+        checkpoint = DrafterCheckpoint(pair.drafter, _absent(pair.drafter_shapes))
+        model = TargetModel(target, backend, _POSITIONS, _PAGES, pair.taps, _SEATS)
+        self.engine = TargetEngine(DeviceVerifier(model, True), PROMPT_TOKENS, max_cached=0)
+        drafter = DFlashModel(checkpoint, target, backend, _POSITIONS, _PAGES)
+        self.blocks, self._clock = DeviceDrafter(drafter, True), card.clock
 
     def time(self, name: str) -> dict[str, float]:
         """The median step, or a prompt from its arrival to the end of its first round."""
-        (batch, lookup), engine = CASES[name], self._engine
-        link, rounds = LocalLink(DrafterEngine(self._blocks, lookup)), []
+        (batch, lookup), engine = CASES[name], self.engine
+        link, rounds = LocalLink(DrafterEngine(self.blocks, lookup)), []
         gc.collect()
         with ExitStack() as stack:
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tools.gpu_rehearse.compiler import Compiled, compile_launch
 from tools.gpu_rehearse.cuda import CARDS
 from tools.gpu_rehearse.steps import BATCHES, MODELS, Step
-from tools.gpu_rehearse.tables import print_table
+from tools.tables import print_table
 
 MAX_LAUNCHES = {"27b": 650}
 """In the target's step for one request, plain or with a chain. Torch's own kernels count."""

@@ -9,6 +9,7 @@ from unittest.mock import patch
 from paceline.config import Settings
 from paceline.engines import load_colocated
 from paceline_kernels.layout import pages_for
+from paceline_workers.checkpoints.formats import absent
 from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
@@ -57,6 +58,7 @@ class Step(NamedTuple):
     """Of weights and caches. Intermediates are apart, since a card's L2 holds most of them."""
     waits: int
     captures: int
+    """Graphs that the warm-up had not captured."""
 
     @property
     def intermediate_bytes(self) -> int:
@@ -78,7 +80,19 @@ class _NotingLink(LocalLink):
         launches[first:] = [launch._replace(drafts=True) for launch in launches[first:]]
 
 
-def rehearse(model: Model, architecture: int, names: Collection[str]) -> list[Step]:
+def rehearse(
+    model: Model, architecture: int, names: Collection[str], whole: bool = True
+) -> list[Step]:
+    """The warm-up runs on a few layers, which have every kernel. So do steps, unless `whole`."""
+    few = model._replace(pair=replace(model.pair, layers=4 if model.pair.q4_k_m else 1))
+    if not whole or "warm-up" not in names:
+        return _rehearse(model if whole else few, architecture, names)
+    warm_up, *short = _rehearse(few, architecture, names)
+    steps = _rehearse(model, architecture, [step.name for step in short])
+    return [warm_up, *(a._replace(captures=b.captures) for a, b in zip(steps, short, strict=True))]
+
+
+def _rehearse(model: Model, architecture: int, names: Collection[str]) -> list[Step]:
     card = NotingCard(architecture)
     with ExitStack() as stack:
         stack.enter_context(card.installed())
@@ -95,7 +109,7 @@ def _keep_last_row(job: Job, leaf: int, token_after: Callable[[int], int]) -> Ou
 
 
 def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[Step]:
-    pair = replace(model.pair, device="meta")
+    pair = model.pair
     settings = Settings(
         attention_backend="triton",
         deterministic=model.deterministic,
@@ -104,14 +118,14 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     )
     # With memory to spare, since `paceline plan` is what says whether a model fits.
     with patch("torch.cuda.mem_get_info", return_value=(2**37, 2**37)):
-        engine, drafter = load_colocated(settings, Synthetic.of(pair, 4096))
+        engine, drafter = load_colocated(settings, Synthetic.of(pair, absent, 4096))
     assert drafter
     card.stepping = True
     link = _NotingLink(drafter, card)
-    plans = engine.model.memory, MemoryPlan(pair.drafter_checkpoint().config.stack, CONTEXT)
+    plans = engine.model.memory, MemoryPlan(pair.drafter.stack, CONTEXT)
     cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.seat_bytes(2) for plan in plans]
     if "warm-up" in names:
-        yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, card.captures)
+        yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, 0)
 
     for name in (name for name in STEPS[1:] if name in names):
         batch, captures = BATCHES.get(name, BATCHES["chain"]), card.captures
