@@ -32,15 +32,10 @@ def eventually(condition, seconds=60):
     return result
 
 
-class Api:
-    """What tests do with a server, wherever it runs.
+class Measured:
+    """Reads the metrics of whatever `http` leads to."""
 
-    Its `rigged` takes a rig: a function that can be pickled, and makes a context in which the
-    target's service is altered.
-    """
-
-    def drafting_with(self, link):
-        return self.rigged(partial(_drafting_with, link))
+    api_key = None
 
     def samples(self):
         key = {"x-api-key": self.api_key} if self.api_key else {}
@@ -51,6 +46,17 @@ class Api:
         named = [each for each in self.samples() if each.name == f"paceline_{metric}"]
         assert named, metric
         return sum(each.value for each in named if labels.items() <= each.labels.items())
+
+
+class Api(Measured):
+    """What tests do with a server, wherever it runs.
+
+    Its `rigged` takes a rig: a function that can be pickled, and makes a context in which the
+    target's service is altered.
+    """
+
+    def drafting_with(self, link):
+        return self.rigged(partial(_drafting_with, link))
 
     def chat_prompt(self, messages, **fields):
         return self.frontend.prompter.chat(Chat.read({"messages": messages} | fields)).tokens

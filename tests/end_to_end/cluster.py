@@ -10,7 +10,7 @@ import sys
 import httpx2
 import psutil
 
-from tests.cluster.harness import eventually
+from tests.cluster.harness import Measured, eventually
 
 
 def free_port():
@@ -21,7 +21,7 @@ def free_port():
     raise OSError("no free port")
 
 
-class Cluster:
+class Cluster(Measured):
     def __init__(self, log, command, port, environment=None):
         self.log, self.url = log, f"http://127.0.0.1:{port}"
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import yaml
 
 from paceline.config import Settings
 from paceline.serve_config import serve_config
+from tests.cluster.fan_out import FAN_OUTS, check_fan_outs, choices
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster
 from tests.end_to_end.nodes import Nodes, private_environment, processes_in
@@ -90,6 +92,23 @@ def test_two_hundred_streams_through_twelve_faults(tmp_path):
                 print(f"{fault}: {len(traffic.texts)} streams, {traffic.longest_pause:.1f} s")
         print(f"{len(traffic.texts)} streams; longest pause {traffic.longest_pause:.1f} s")
         traffic.check_against_an_undisturbed_run()
+
+
+@pytest.mark.long
+def test_one_request_s_completions_are_routed_and_resumed_together(tmp_path):
+    options = ["--drafter", DSPARK, "--targets", "2", "--drafters", "2", "--cpu-threads", "1"]
+    body = {"prompt": ["a", "b"], "n": 8, "seed": 1, "max_tokens": 500, "ignore_eos": True}
+    body |= {"speculation": {"mode": "tree", "budget": 7}}
+    with Cluster.serve(tmp_path / "log", TINY, *options) as cluster, ThreadPoolExecutor() as pool:
+        check_fan_outs(cluster, FAN_OUTS["list and n"], repeats=12)
+        assert cluster.total("failovers_total") == 0
+        eventually(lambda: not any(cluster.requests_held()))
+        disturbed = pool.submit(choices, cluster, body)
+        eventually(lambda: sum(each["requests"] for each in cluster.replicas()["targets"]) > 4)
+        harm(cluster, "kill", "targets")
+        assert disturbed.result() == choices(cluster, body | {"speculation": {"mode": "off"}})
+        assert cluster.total("failovers_total") > 1
+        eventually(lambda: not any(cluster.requests_held()))
 
 
 @pytest.mark.long
