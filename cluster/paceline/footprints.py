@@ -11,8 +11,8 @@ from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.stack import DeltaNet, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.memory import MemoryPlan
-from paceline_workers.target.device_verifier import graph_shapes
 
+_BUFFER_BYTES = 64 * 2**20  # The inputs and outputs that both engines' graphs share.
 _MOST_BLOCKS = 256  # No more requests than this draft in one step.
 
 
@@ -32,7 +32,7 @@ class TargetFootprint:
         self._graphs = not settings.enforce_eager
 
     def needs(self, graph_rows: int, seats: int) -> dict[str, int]:
-        """Graphs share one pool, apart from other steps, and each keeps its own results in it."""
+        """Graphs share one pool of memory, apart from that of other steps."""
         result_bytes = self.feature_bytes + self.stack.hidden_size * self.itemsize
 
         def step(rows: int, held_rows: int) -> int:
@@ -43,8 +43,7 @@ class TargetFootprint:
         tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + seats
         needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}
         if self._graphs:
-            kept = sum(shape.rows for shape in graph_shapes(seats, graph_rows))
-            needs["graphs"] = step(graph_rows, graph_rows) + kept * result_bytes
+            needs["graphs"] = step(graph_rows, graph_rows) + _BUFFER_BYTES
         return needs
 
 

@@ -13,6 +13,7 @@ from paceline_kernels import select
 from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Request
+from paceline_workers.target.costs import measure_step_costs
 from paceline_workers.target.device_verifier import DeviceVerifier
 from tests.support import (
     DSPARK,
@@ -133,6 +134,7 @@ def test_each_rank_has_a_card_of_its_own():
         ({}, 0, "split"),
         ({}, 1, "colocated"),
         ({}, 2, "split"),
+        ({"attention_backend": "triton"}, 0, "colocated"),
         ({"targets": 2}, 2, "colocated"),
         ({"tensor_parallel_size": 2}, 2, "colocated"),
         ({"drafters": 1}, 1, "split"),
@@ -207,3 +209,6 @@ def test_the_interpreter_runs_the_device_s_engines_on_a_cpu(monkeypatch):
         target, drafter = engines.load_colocated(settings, models)
         assert (type(target.verifier), type(drafter.blocks)) == (DeviceVerifier, DeviceDrafter)
         assert target.model.backend.dtype == torch.float32
+        timed = []  # A step takes it seconds, so the usual curve would take hours.
+        monkeypatch.setattr(target.verifier, "verify", timed.append)
+        assert (len(measure_step_costs(target.verifier).steps), len(timed)) == (5, 1)

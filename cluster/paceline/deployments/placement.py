@@ -15,6 +15,8 @@ def placed(settings: Settings, models: Models, gpus: int) -> Settings:
     if settings.placement != "auto":
         return settings
     ranks = settings.targets * settings.tensor_parallel_size
+    # Triton's interpreter stands in for a card, and a split drafter that slow would count as dead.
+    gpus = gpus or int(settings.attention_backend == "triton")
     share_a_card = 0 < gpus <= ranks and models.block_drafter and settings.target_gpus != 0
     placement = "colocated" if share_a_card and settings.may_colocate else "split"
     return settings.model_copy(update={"placement": placement})

@@ -64,6 +64,10 @@ def measure_step_costs(verifier: Verifies) -> StepCosts:
     def fan(rows: int) -> float:
         return seconds(Segment(pages, context, [-1] + [0] * (rows - 1), settled=rows == 1))
 
+    if model.backend.asynchronous and model.backend.device.type == "cpu":
+        # Triton's interpreter would take hours over this. One step is timed, and the rest guessed.
+        one = seconds(Segment(pages, 0, chain(1), settled=True))
+        return StepCosts({2**n: one * (1 + 2**n / 32) for n in range(5)}, one * 1e-5)
     seconds(Segment(pages, 0, chain(context + 1), settled=True))
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):

@@ -76,7 +76,15 @@ class DeviceVerifier(Verifier):
 
     @property
     def shapes(self) -> list[Shape]:
-        return graph_shapes(self.model.seats, self._max_rows)
+        """Every one that a batch can have, the largest first."""
+        counts = range(1, min(self.model.seats, self._max_rows) + 1)
+        shapes = {
+            _shape(rows, count, longest)
+            for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))
+            for rows in (longest + count - 1, longest * count, *ROW_BUCKETS)
+            if longest + count - 1 <= rows <= min(longest * count, self._max_rows)
+        }
+        return sorted(filter(None, shapes), reverse=True)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -157,18 +165,6 @@ class DeviceVerifier(Verifier):
             logits = model.logits(step.residual.index_select(0, rows))
             chosen[rows] = model.backend.choose(logits, rules, rows, tokens, layout.by_row.parents)
         return torch.cat([model.backend.walk(layout, tokens, chosen), chosen])
-
-
-def graph_shapes(seats: int, max_rows: int) -> list[Shape]:
-    """Every one that a batch can have, the largest first."""
-    counts = range(1, min(seats, max_rows) + 1)
-    shapes = {
-        _shape(rows, count, longest)
-        for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))
-        for rows in (longest + count - 1, longest * count, *ROW_BUCKETS)
-        if longest + count - 1 <= rows <= min(longest * count, max_rows)
-    }
-    return sorted(filter(None, shapes), reverse=True)
 
 
 def _shape(rows: int, count: int, longest: int) -> Shape | None:
