@@ -3,10 +3,13 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 import gguf
+import torch
 
-from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK
+from paceline_kernels.gpu.packing import to_planes
+from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK, Quantized
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
@@ -22,12 +25,10 @@ def on_gpu(backend: Backend) -> bool:
 
 
 def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> int:
-    """Of a matrix, as the back end holds it."""
-    count = math.prod(stored.shape)
+    """Of a matrix. Blocks count as a GPU holds them, with a little padding."""
     if not (kind := _blocks(stored, backend, looked_up)):
-        return count * backend.dtype.itemsize
-    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return count // block * size
+        return math.prod(stored.shape) * backend.dtype.itemsize
+    return math.prod(stored.shape[:-1]) * _packed_row_bytes(kind, stored.shape[-1])
 
 
 def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
@@ -91,6 +92,13 @@ def _blocks(stored: Stored, backend: Backend, looked_up: bool = False) -> str | 
         return stored.type
     rounded = backend.quantized and not looked_up and stored.shape[-1] % Q8_BLOCK == 0
     return "Q8_0" if rounded else None
+
+
+@cache
+def _packed_row_bytes(kind: str, inputs: int) -> int:
+    blocks = gguf.GGMLQuantizationType[kind]
+    row = torch.zeros(gguf.quant_shape_to_byte_shape((1, inputs), blocks), dtype=torch.uint8)
+    return to_planes(Quantized(blocks, row), row.device, torch.float16).data.nbytes
 
 
 def _in_float32(name: str, stored: Stored) -> bool:

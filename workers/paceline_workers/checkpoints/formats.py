@@ -31,6 +31,7 @@ _MIXES = {
 # For a matrix whose rows are not whole blocks of 256.
 _NARROW = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0"}
 _FAVOURED = re.compile(r"layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)\.weight")
+_WIDEST = 2**24
 FORMATS = (*_FLOATS, *_MIXES)
 
 
@@ -55,8 +56,8 @@ def absent(name: str, shape: Shape, kind: str) -> "Matrix":
 
 def weights_in(form: str, source: Path, shapes: Shapes, layers: int, make: Maker) -> Weights:
     """A reduced vocabulary is the target's first tokens."""
-    if any(math.prod(shape) >= 2**63 for shape in shapes.values()):
-        raise PacelineError(f"{source} describes a tensor that is too large for any file")
+    if any(max(shape) > _WIDEST for shape in shapes.values()):
+        raise PacelineError(f"{source} describes a tensor with a dimension above {_WIDEST}")
     head, stored = HEAD if HEAD in shapes else EMBEDDING, {}
     for name, shape in shapes.items():
         if name == "d2t":
