@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Ray starts many processes, and without bytecode each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
-CUDA_TRITON := 3.7.1
+# The Triton that CUDA builds of the pinned torch carry. It is installed beside the tests' own.
+CUDA_TRITON := .venv/triton-3.7.1
 
 .PHONY: setup run test test-long soak tools lint format gpu-rehearse gpu-check clean
 
@@ -21,7 +22,7 @@ run: setup
 	exec $(BIN)/paceline serve $(ARGS)
 
 # Torch's threads must not spin, since the two workers share their cores.
-test: lint
+test: lint $(if $(filter Linux,$(shell uname)),$(CUDA_TRITON))
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Hundreds of streams through faults, autoscaling, more layouts and more cards. About twenty minutes.
@@ -51,12 +52,12 @@ format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# On the Triton that CUDA builds of the pinned torch carry, which is older than the tests' own.
-gpu-rehearse: .venv/triton-$(CUDA_TRITON)
+# Whole GPU steps at real shapes, with no card.
+gpu-rehearse: $(CUDA_TRITON)
 	PYTHONPATH=$< $(BIN)/python -m tools.gpu_rehearse $(ARGS)
 
-.venv/triton-$(CUDA_TRITON): | setup
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(CUDA_TRITON)
+$(CUDA_TRITON): | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ $(subst -,==,$(notdir $@))
 
 # Needs no `make setup`: it runs on the PYTHON that a GPU machine already has.
 gpu-check:

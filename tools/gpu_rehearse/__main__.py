@@ -1,6 +1,7 @@
 """Runs whole steps at real shapes with no card, compiles every launch, and checks the limits."""
 
 import argparse
+import re
 import sys
 
 import triton
@@ -31,6 +32,8 @@ def main() -> None:
             print(f"Rehearsing {name} on sm_{architecture}", file=sys.stderr)
             steps = rehearse(MODELS[name], architecture, options.steps, whole=not options.short)
             report.add(name, architecture, steps, options.kernels)
+        if re.search(options.kernels, "matmul_kernel"):
+            report.count_instructions(architecture, [16] if options.short else [1, 16])
     report.print(options.details)
     if not (options.short or options.no_host):
         print_host_times(None, list(CASES), repeats=3)

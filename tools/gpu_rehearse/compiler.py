@@ -31,8 +31,12 @@ def _driver(architecture: int) -> Any:
     )
 
 
-def compile_launch(launch: Launch, architecture: int) -> Compiled:
+def aim_at(architecture: int) -> None:
     triton.runtime.driver.set_active(_driver(architecture))
+
+
+def compile_launch(launch: Launch, architecture: int) -> Compiled:
+    aim_at(architecture)
     assert launch.triton
     function, arguments, options = launch.triton
     kernel = function.run(*arguments, warmup=True, **options)

@@ -46,7 +46,7 @@ class HollowBackend(Backend):
         def look_up(tokens: Tensor) -> Tensor:
             return torch.empty(len(tokens), table.shape[1], dtype=self.dtype, device=self.device)
 
-        return self._kernel(look_up)
+        return self._kernel(look_up)  # type: ignore[no-any-return]
 
     def linear(
         self,
@@ -96,7 +96,7 @@ class HollowBackend(Backend):
     def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
         return logits.float()
 
-    def choose(self, logits: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
+    def choose(self, logits: Tensor, *_: Any) -> Tensor:
         return logits.argmax(1).int()
 
     def walk(self, layout: Layout, tokens: Tensor, chosen: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
+from paceline_workers.requests import Round
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tools.gpu_check.batches import Batch, running
@@ -68,7 +69,7 @@ class Timer:
     def time(self, name: str) -> dict[str, float]:
         """The median step, or a prompt from its arrival to the end of its first round."""
         (batch, lookup), engine = CASES[name], self.engine
-        link, rounds = LocalLink(DrafterEngine(self.blocks, lookup)), []
+        link, rounds = LocalLink(DrafterEngine(self.blocks, lookup)), list[Round]()
         gc.collect()
         with ExitStack() as stack:
 

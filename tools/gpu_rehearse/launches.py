@@ -1,5 +1,6 @@
 """A card that runs nothing, and notes every kernel that it is given."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,13 +12,14 @@ import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paceline_kernels.quantized import Matrix
+from paceline_workers.checkpoints.formats import absent
+from paceline_workers.checkpoints.weights import Shape
 from tools.gpu_rehearse.card import Card, T, tensors_in
 
-# Of these arguments a kernel reads only a sequence's own part, which the caller adds by arithmetic.
-_INDEXED = {"keys", "values", "states", "tails", "angles", "tables"}
 _GATHERS = {"index", "index_select", "gather", "embedding", "take"}
 _OVERWRITE = {"copy_", "fill_", "zero_", "index_copy_", "index_put_", "index_fill_", "scatter_"}
-_ONLY_SHAPES = ("_like", "new_zeros", "new_ones", "new_full")
+_ONLY_SHAPES = ("_like", "new_empty", "new_zeros", "new_ones", "new_full")
 
 
 class Launch(NamedTuple):
@@ -88,16 +90,30 @@ class _Operators(TorchDispatchMode):
         made = [tensor for tensor in tensors_in([result]) if tensor.is_meta and tensor.numel()]
         if not made or function.is_view or name == "_unsafe_view":
             return result
-        for tensor in made if self._card.stepping and not name.endswith("_") else ():
-            _marks(tensor)["intermediate"] = True
+        gathers = name in _GATHERS and self._card.stepping
+        read = made if gathers else list(tensors_in(arguments[name in _OVERWRITE :]))
+        read = [] if name.endswith(_ONLY_SHAPES) else read
+        of_weights = any(_marks(tensor).get("use") == "weight" for tensor in read)
+        for marks in map(_marks, made):
+            if self._card.stepping and not name.endswith("_"):
+                marks["use"] = "intermediate"
+            elif of_weights and not self._card.stepping:
+                marks["use"] = "weight"
         if "empty" in name:
             _marks(made[0])["unwritten"] = True
         else:
-            read = made if name in _GATHERS else tensors_in(arguments[name in _OVERWRITE :])
-            sizes = _bytes([] if name.endswith(_ONLY_SHAPES) else read)
-            self._card.launches.append(Launch(f"torch.{name}", *sizes))
+            self._card.launches.append(Launch(f"torch.{name}", *_bytes(read)))
             _bytes(made)
         return result
+
+
+def absent_weight(name: str, shape: Shape, kind: str) -> Matrix:
+    """It and whatever the loader makes of it count as weights."""
+    matrix = absent(name, shape, kind)
+    marks = _marks(matrix if isinstance(matrix, Tensor) else matrix.data)
+    marks["use"] = "weight"
+    del marks["unwritten"]
+    return matrix
 
 
 def _marks(tensor: Tensor) -> dict[str, Any]:
@@ -107,15 +123,18 @@ def _marks(tensor: Tensor) -> dict[str, Any]:
 def _triton_bytes(arguments: dict[str, Any]) -> tuple[int, int]:
     if arguments.get("picked") is not None:  # An embedding's rows.
         return _bytes([arguments["picked"], arguments["out"]])
-    return _bytes(tensors_in(value for name, value in arguments.items() if name not in _INDEXED))
+    return _bytes(tensors_in(arguments.values()))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> tuple[int, int]:
-    """Of weights and of intermediates. A tensor counts whole, unless this launch first fills it."""
-    sizes, distinct = [0, 0], {id(tensor): tensor for tensor in tensors}.values()
+    """Of weights and of intermediates. A tensor counts whole, unless this launch first fills it.
+
+    Of a cache, a kernel reads only its sequences' part, which the caller must add.
+    """
+    sizes, distinct = Counter[str | None](), {id(tensor): tensor for tensor in tensors}.values()
     for tensor in distinct:
         if "unwritten" not in (marks := _marks(tensor)):
-            sizes["intermediate" in marks] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+            sizes[marks.get("use")] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
     for tensor in distinct:
         _marks(tensor).pop("unwritten", None)
-    return sizes[0], sizes[1]
+    return sizes["weight"], sizes["intermediate"]

@@ -5,8 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tools.gpu_rehearse.compiler import Compiled, compile_launch
+from gguf import GGMLQuantizationType as Type
+
+from paceline_kernels.quantized import KERNEL_TYPES
+from tools.gpu_rehearse.compiler import Compiled, aim_at, compile_launch
 from tools.gpu_rehearse.cuda import CARDS
+from tools.gpu_rehearse.instructions import per_weight
 from tools.gpu_rehearse.steps import BATCHES, MODELS, Step
 from tools.tables import print_table
 
@@ -14,6 +18,8 @@ MAX_LAUNCHES = {"27b": 650}
 """In the target's step for one request, plain or with a chain. Torch's own kernels count."""
 MAX_ROUND_BYTES = {"8b": 1.13}
 """Of a round with one chain, in plain steps."""
+MAX_INSTRUCTIONS = {Type.Q4_K: 5, Type.Q6_K: 8}
+"""For each weight, in a batch of up to 16 rows."""
 
 
 @dataclass
@@ -23,7 +29,8 @@ class Report:
         default_factory=lambda: defaultdict(dict)
     )
     """For each form of a kernel, whether a graph holds it, which puts it on the decode path."""
-    failures: dict[str, None] = field(default_factory=dict)
+    instructions: dict[tuple[Type, int], dict[int, float]] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
 
     def add(self, model: str, architecture: int, steps: Sequence[Step], kernels: str) -> None:
         """Compiles the launches of those kernels whose names match."""
@@ -35,15 +42,25 @@ class Report:
                     compiled = compile_launch(launch, architecture)
                 except Exception as error:  # Triton's errors have no common class.
                     broken.add(launch.name)
-                    self.failures[
+                    self.failures.append(
                         f"{launch.name} fails to compile for sm_{architecture}: {error}"
-                    ] = None
+                    )
                     continue
                 forms = self.kernels[launch.name, architecture]
                 forms[compiled] = forms.get(compiled, False) or launch.graphed
 
+    def count_instructions(self, architecture: int, sizes: Sequence[int]) -> None:
+        """For batches of these sizes, in every format that has a kernel."""
+        aim_at(architecture)
+        for kind in KERNEL_TYPES:
+            self.instructions[kind, architecture] = {rows: per_weight(kind, rows) for rows in sizes}
+
     def faults(self) -> Iterator[str]:
         yield from self.failures
+        for (kind, architecture), counts in self.instructions.items():
+            if (most := max(counts.values())) > MAX_INSTRUCTIONS.get(kind, most):
+                limit = MAX_INSTRUCTIONS[kind]
+                yield f"{kind.name} on sm_{architecture}: {most:.2f} instructions, over {limit}"
         for (name, architecture), forms in self.kernels.items():
             for form, graphed in forms.items():
                 where = f"{name} ({form.constants}) on sm_{architecture}"
@@ -61,14 +78,20 @@ class Report:
                     yield f"{where}: {step.name} has {count} launches, over {MAX_LAUNCHES[model]}"
             if model in MAX_ROUND_BYTES and {"plain", "chain"} <= set(steps):
                 ratio = steps["chain"].bytes_read / steps["plain"].bytes_read
-                if ratio > (limit := MAX_ROUND_BYTES[model]):
-                    yield f"{where}: a round reads {ratio:.3f} plain steps, over {limit}"
+                if ratio > (most := MAX_ROUND_BYTES[model]):
+                    yield f"{where}: a round reads {ratio:.3f} plain steps, over {most}"
 
     def print(self, details: bool) -> None:
         header = ["Model", "Card", "Step", "Target's launches", "Drafter's", "Waits", "GB read"]
         print_table("Steps", [*header, "In plain steps", "GB of intermediates"], self._step_rows())
         header = ["Kernel", "Card", "Forms", "Registers", "Spilled, decode", "Spilled, prompts"]
         print_table("Kernels, at their worst", [*header, "Shared KiB"], self._kernel_rows())
+        rows = (
+            (kind.name, f"sm_{architecture}", size, f"{count:.2f}")
+            for (kind, architecture), counts in self.instructions.items()
+            for size, count in counts.items()
+        )
+        print_table("Instructions a weight", ["Format", "Card", "Rows", "Instructions"], rows)
         if details:
             header = ["Kernel", "Card", "Registers", "Spilled", "Shared", "Constants"]
             forms = ((*key, *form) for key, its in sorted(self.kernels.items()) for form in its)

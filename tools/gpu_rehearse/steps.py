@@ -9,7 +9,6 @@ from unittest.mock import patch
 from paceline.config import Settings
 from paceline.engines import load_colocated
 from paceline_kernels.layout import pages_for
-from paceline_workers.checkpoints.formats import absent
 from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
@@ -20,7 +19,7 @@ from paceline_workers.target.verifier import Job, Outcome, outcome_of
 from tools.gpu_check.batches import QWEN_SAMPLING, Batch, running
 from tools.gpu_check.loading import Synthetic
 from tools.gpu_check.synthetic import Pair
-from tools.gpu_rehearse.launches import Launch, NotingCard
+from tools.gpu_rehearse.launches import Launch, NotingCard, absent_weight
 
 CONTEXT, PROMPT_TOKENS = 1024, 2048
 
@@ -118,7 +117,7 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     )
     # With memory to spare, since `paceline plan` is what says whether a model fits.
     with patch("torch.cuda.mem_get_info", return_value=(2**37, 2**37)):
-        engine, drafter = load_colocated(settings, Synthetic.of(pair, absent, 4096))
+        engine, drafter = load_colocated(settings, Synthetic.of(pair, absent_weight, 4096))
     assert drafter
     card.stepping = True
     link = _NotingLink(drafter, card)
