@@ -122,3 +122,14 @@ def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():
         assert all(each.tokens for each in rounds_of(commits["short"])[:-1])
         assert tokens_of(commits["long"]) == tokens_of(run(engine, long))
         assert [len(rounds_of(commits["long"])[at].tokens) for at in (0, -10)] == [7, 0]
+
+
+def test_a_preempted_request_gives_its_pages_to_the_others():
+    engine, link = target_engine(pages=8), LocalLink(drafter_engine(pages=10))
+    for name in "abc":
+        engine.add(Request(name, PROMPT, 64), chain(3), link)
+    commits = finish(engine)
+    assert engine.scheduler.preemptions
+    for each in commits.values():
+        assert tokens_of(each) == GREEDY
+        assert all(verified.tokens for verified in rounds_of(each)[:-1])

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import abc
+from itertools import product
 
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
@@ -53,6 +54,10 @@ class Drafting:
     def collect(self, batch: Batch, timeout: float) -> dict[Sequence, Draft | None]:
         """The rounds to verify now, each with its draft if one came. The others sit a step out."""
         peers, drafting = self._live_peers(), [s for s in batch.rounds if s.plan.mode != "off"]
+        for sequence, peer in product(batch.preempted, peers):
+            if sequence in peer.sequences:  # A colocated drafter is as short of pages.
+                peer.release(sequence)
+                peer.attach(sequence)
         served = {s: peer for s in drafting for peer in peers if s in peer.sequences}
         wanting = {s: peer for s, peer in served.items() if s.plan.budget and s.max_depth}
         now, later = _take_turns(wanting) if self.overlap else (wanting, [])

@@ -14,6 +14,7 @@ class Batch:
     """Sequences that verify a tree, with pages for the largest that their plan allows."""
     chunks: dict[Sequence, int] = field(default_factory=dict)
     """Sequences that work on their backlog, and how many tokens of it."""
+    preempted: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
@@ -45,7 +46,7 @@ class Scheduler:
         drafts_left = self._max_drafts
         for sequence in list(self.running):
             ready = sequence.pages and not sequence.backlog  # No pages: preempted just now.
-            if ready and sequence.plan.budget <= drafts_left and self._make_room(sequence):
+            if ready and sequence.plan.budget <= drafts_left and self._make_room(sequence, batch):
                 batch.rounds.append(sequence)
                 drafts_left -= sequence.plan.budget
         self._admit()
@@ -70,13 +71,14 @@ class Scheduler:
         if not self.running and self.pool.used:
             raise RuntimeError(f"{self.pool.used} cache pages have no owner")
 
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
         while not self._reserve(sequence):
             youngest = self.running[-1]
             self._unseat(youngest)
             youngest.cached = 0
             self.waiting.appendleft(youngest)
             self.preemptions += 1
+            batch.preempted.append(youngest)
             if youngest is sequence:
                 return False
         return True
