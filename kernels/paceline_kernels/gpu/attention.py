@@ -46,12 +46,12 @@ def _absorb(
         stored = present[:, None] & (dim < HEAD_DIM)
     at = (page * _PAGE + slot % _PAGE).to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + dim
     key = tl.load(keys + at, mask=stored, other=0.0)
-    value = tl.load(values + at, mask=stored, other=0.0)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (_LOG2_E * HEAD_DIM**-0.5)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))
     weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    value = tl.load(values + at, mask=stored, other=0.0)
     weighted *= fade[:, None]
     weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
     return new_peak, total * fade + tl.sum(weights, axis=1), weighted
@@ -86,7 +86,7 @@ def attend_kernel(
     ahead: int,
     gate_stride: int,
     GATE: tl.constexpr,
-    GATE_SPAN: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -102,6 +102,7 @@ def attend_kernel(
 
     A lone split writes `out`, if there is one. Otherwise each writes its part.
     """
+    HEADS: tl.constexpr = KV_HEADS * GROUP
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's longest sums start first.
     first_pair, split = program // splits * BLOCK_Q, program % splits
     segment, kv_head = tl.program_id(1), tl.program_id(2)
@@ -114,21 +115,21 @@ def attend_kernel(
 
     pair, dim = first_pair + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
     node, head = tl.minimum(pair // GROUP, length - 1), kv_head * GROUP + pair % GROUP
-    place = (start + node).to(tl.int64) * KV_HEADS * GROUP + head
-    query = tl.load(queries + place[:, None] * HEAD_DIM + dim, mask=dim < HEAD_DIM, other=0.0)
+    first_node, last_node = first_pair // GROUP, (first_pair + BLOCK_Q - 1) // GROUP
+    # Only the first row's offset is in 64 bits, which saves registers.
+    first_row, place = (start + first_node).to(tl.int64), (node - first_node) * HEADS + head
+    at = place[:, None] * HEAD_DIM + dim
+    query = tl.load(queries + first_row * HEADS * HEAD_DIM + at, mask=dim < HEAD_DIM, other=0.0)
     position, enter = tl.load(positions + start + node), tl.load(enters + start + node)
 
     # These rows see slots from `begin` to `end`. Each one below `common` lies behind them all.
-    first_node, last_node = first_pair // GROUP, (first_pair + BLOCK_Q - 1) // GROUP
     common, end = before, before + length
     if CAUSAL:  # Ancestors come before their descendants.
         is_chain = tl.load(positions + start + length - 1) == end - 1
-        common, end = (
-            before + tl.where(is_chain, first_node, 0),
-            tl.minimum(end, before + last_node + 1),
-        )
+        common += tl.where(is_chain, first_node, 0)
+        end = tl.minimum(end, before + last_node + 1)
     begin = tl.maximum(before - window if ANCHORED else common - window + 1, 0)
-    oldest = begin + 0 * position if ANCHORED else position - window + 1
+    oldest = (begin + 0 * position if ANCHORED else position - window + 1)[:, None]
     common = common // BLOCK_K * BLOCK_K
 
     # The peak is finite, so that a tile that a row cannot see at all leaves no NaN behind.
@@ -137,43 +138,44 @@ def attend_kernel(
         tl.full([BLOCK_Q], 0, tl.float32),
         tl.full([BLOCK_Q, BLOCK_D], 0, tl.float32),
     )
-    lane, step = tl.arange(0, BLOCK_K), splits * BLOCK_K
-    for first in range(_first_tile(begin, split, splits, BLOCK_K), common, step):
-        slot = first + lane
+    for first in range(_first_tile(begin, split, splits, BLOCK_K), common, splits * BLOCK_K):
+        slot = first + tl.arange(0, BLOCK_K)
         if WINDOWED:
-            near = slot[None, :] >= oldest[:, None]
+            near = slot[None, :] >= oldest
             sums = _absorb(sums, query, cache, slot, slot >= begin, near, KV_HEADS, HEAD_DIM)
         else:
             sums = _absorb(sums, query, cache, slot, None, None, KV_HEADS, HEAD_DIM)
 
-    rest = _first_tile(common, split, splits, BLOCK_K)
     if BY_POSITION:
         # A pass takes the path to the last row still waiting, and serves all the rows on it.
+        rest = _first_tile(common, split, splits, BLOCK_K)
         waiting = tl.where(rest < end, node, -1)
         while tl.max(waiting) >= 0:
             leaf = tl.max(waiting)
             leaf_at, leaf_enter = tl.load(positions + start + leaf), tl.load(enters + start + leaf)
             served = (waiting >= 0) & (enter <= leaf_enter)
             served &= leaf_enter < tl.load(exits + start + node)
-            waiting = tl.where(served, -1, waiting)
-            for first in tl.range(rest, leaf_at + 1, step, num_stages=1):
-                index = first + lane
+            waiting, newest = tl.where(served, -1, waiting), tl.where(served, position, -1)[:, None]
+            for first in tl.range(rest, leaf_at + 1, splits * BLOCK_K, num_stages=1):
+                index = first + tl.arange(0, BLOCK_K)
                 slot, above, above_at = index, leaf, leaf_at
                 while before + above != above_at:  # From there up, slots are positions.
                     slot = tl.where(index == above_at, before + above, slot)
                     above, above_at = tl.load(parents + start + above), above_at - 1
-                visible = (index[None, :] >= oldest[:, None]) & (
-                    index[None, :] <= position[:, None]
-                )
-                present, visible = (index >= begin) & (index <= leaf_at), visible & served[:, None]
+                present = (index >= begin) & (index <= leaf_at)
+                visible = (index[None, :] >= oldest) & (index[None, :] <= newest)
                 sums = _absorb(sums, query, cache, slot, present, visible, KV_HEADS, HEAD_DIM)
     else:
-        for first in tl.range(rest, end, step, num_stages=1):
-            slot = first + lane
+        HALF: tl.constexpr = max(16, BLOCK_K // 2)  # The masks need the other half's registers.
+        rest = _first_tile(common, split, splits, HALF)
+        for first in tl.range(rest, end, splits * HALF, num_stages=1):
+            slot = first + tl.arange(0, HALF)
             present, key_row = (slot >= begin) & (slot < end), start + slot - before
             new = present & (slot >= before)
             key_at = tl.where(new, tl.load(positions + key_row, mask=new, other=0), slot)[None, :]
-            visible = present[None, :] & (key_at >= oldest[:, None])
+            visible = present[None, :]
+            if WINDOWED:
+                visible &= key_at >= oldest
             if CAUSAL:  # A cached key gets the interval that contains every row.
                 visible &= tl.load(enters + key_row, mask=new, other=0)[None, :] <= enter[:, None]
                 visible &= enter[:, None] < tl.load(exits + key_row, mask=new, other=2**30)[None, :]
@@ -185,14 +187,14 @@ def attend_kernel(
     real, divisor = pair < length * GROUP, tl.maximum(total, 1e-30)
     weighted, kept = weighted / divisor[:, None], real[:, None] & (dim < HEAD_DIM)
     if out is not None and splits == 1:
-        own = gates + (start + node).to(tl.int64)[:, None] * gate_stride
-        weighted = gated(weighted, own, head[:, None] * HEAD_DIM + dim, kept, GATE, GATE_SPAN)
-        tl.store(out + place[:, None] * HEAD_DIM + dim, weighted, mask=kept)
+        own = ((node - first_node) * gate_stride + head * GATE_WIDTH)[:, None]
+        weighted = gated(weighted, gates + first_row * gate_stride + own, dim, GATE, GATE_WIDTH)
+        tl.store(out + first_row * HEADS * HEAD_DIM + at, weighted, mask=kept)
     else:
-        place += split.to(tl.int64) * rows * KV_HEADS * GROUP
+        part = (split.to(tl.int64) * rows + first_row) * HEADS
         log_sum = tl.where(total > 0, peak / _LOG2_E + tl.log(divisor), float("-inf"))
-        tl.store(log_sums + place, log_sum, mask=real)
-        tl.store(outputs + place[:, None] * HEAD_DIM + dim, weighted, mask=kept)
+        tl.store(log_sums + part + place, log_sum, mask=real)
+        tl.store(outputs + part * HEAD_DIM + at, weighted, mask=kept)
 
 
 class TritonAttention(Attention):
@@ -244,7 +246,7 @@ class TritonAttention(Attention):
             *(rows.positions, rows.enters, rows.exits, rows.parents),
             *(segments.starts, segments.cached, segments.table_starts, segments.tables),
             *(layout.rows, splits, window, spec.ahead, gate.columns.stride(0)),
-            *(gate.kind, gate.span, self.kv_heads, group, dim),
+            *(gate.kind, gate.width, self.kv_heads, group, dim),
             *(spec.causal, window != NO_WINDOW, anchored, self._deterministic and spec.causal),
             *(tile, block_k, padded(dim)),
             num_warps=4 if dim <= 128 or tile == 16 else 8,
@@ -254,7 +256,7 @@ class TritonAttention(Attention):
         )
 
     def _tile(self, layout: Layout) -> int:
-        """How many (row, head) pairs a program takes."""
-        most = 16 if self.keys.element_size() > 2 else 64
+        """How many (row, head) pairs a program takes. With more it would spill."""
+        most = 16 if self.keys.element_size() > 2 else 64 if self.spec.window == NO_WINDOW else 32
         wanted = padded(layout.longest * self.spec.heads // self.kv_heads)
         return min(most, _FIXED_TILE if self._deterministic else wanted)

@@ -31,8 +31,8 @@ class Parts(NamedTuple):
 class Gate(NamedTuple):
     kind: str | None
     columns: Tensor
-    span: int
-    """How many channels share a column."""
+    width: int
+    """Columns for each head: one, or one a channel."""
 
 
 def gate_of(layer: Attention, projected: Tensor) -> Gate:
@@ -40,20 +40,17 @@ def gate_of(layer: Attention, projected: Tensor) -> Gate:
     if not spec.gate:
         return Gate(None, projected, 1)
     columns = projected[:, (spec.heads + 2 * layer.kv_heads) * dim :]
-    return Gate(spec.gate, columns, spec.heads * dim // columns.shape[1])
+    return Gate(spec.gate, columns, columns.shape[1] // spec.heads)
 
 
 @kernel
 def gated(
-    x: tl.tensor,
-    gates: tl.tensor,
-    channel: tl.tensor,
-    real: tl.tensor,
-    GATE: tl.constexpr,
-    SPAN: tl.constexpr,
+    x: tl.tensor, gates: tl.tensor, dim: tl.tensor, GATE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
+    """`gates` points at each head's first column."""
     if GATE is not None:
-        gate = tl.load(gates + channel // SPAN, mask=real, other=0.0).to(tl.float32)
+        gate = tl.load(gates) if WIDTH == 1 else tl.load(gates + dim, mask=dim < WIDTH, other=0.0)
+        gate = gate.to(tl.float32)
         if GATE == "sigmoid":
             x /= 1 + tl.exp(-gate)
         else:
@@ -72,7 +69,7 @@ def merge_kernel(
     splits: int,
     gate_stride: int,
     GATE: tl.constexpr,
-    GATE_SPAN: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -99,8 +96,8 @@ def merge_kernel(
         merged = merged * fade + tl.sum(part, axis=1, keep_dims=True)
         peak, total = new_peak, total * fade + tl.sum(weight, axis=1, keep_dims=True)
     merged /= tl.maximum(total, 1e-30)
-    channel, gates = pair % HEADS * HEAD_DIM + dim, gates + row * gate_stride
-    merged = gated(merged, gates, channel, live & (dim < HEAD_DIM), GATE, GATE_SPAN)
+    gates += tl.minimum(row, rows - 1) * gate_stride + pair % HEADS * GATE_WIDTH
+    merged = tl.where(live, gated(merged, gates, dim, GATE, GATE_WIDTH), 0.0)
     tl.store(out + pair * HEAD_DIM + dim, merged, mask=(row < rows) & (dim < HEAD_DIM))
 
 
@@ -110,7 +107,7 @@ def merge(parts: Parts, gate: Gate, layout: Layout, out: Tensor) -> Tensor:
     each = max(1, rows_per_program(dim) // _PARTS_AT_ONCE)
     merge_kernel[(cdiv(rows * heads, each),)](
         *(*parts, gate.columns, out, layout.by_row.slots, rows, len(parts.outputs)),
-        *(gate.columns.stride(0), gate.kind, gate.span, heads, dim),
+        *(gate.columns.stride(0), gate.kind, gate.width, heads, dim),
         *(each, _PARTS_AT_ONCE, padded(dim)),
     )
     return out

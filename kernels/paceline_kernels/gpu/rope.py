@@ -87,5 +87,6 @@ def rotate_and_store(layer: Attention, projected: Tensor, heads: int, layout: La
         *(rows.positions, rows.slots, layout.rows, projected.stride(0)),
         spec.k_norm.eps if spec.k_norm else 0.0,
         *(heads, layer.kv_heads, dim, spec.angles.shape[2], padded(dim), each),
+        maxnreg=128,  # Left to itself, ptxas spills to stay within 48.
     )
     return queries
