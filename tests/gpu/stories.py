@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from paceline_kernels.layout import Layout, Segment, StaticLayout, chain, pages_for
+from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain, pages_for
 from tests.gpu.device import DEVICE
 
 # The sequence goes on along PATH, which takes first, middle and last children. The walk comes to it
@@ -55,8 +55,8 @@ def tell(story, inputs, operator, keep, beside=0):
         layout = Layout(segments, DEVICE)
         if beside:
             segments.insert(0, Segment([0], 0, chain(beside)))
-            pad = beside + len(parents) + 2, 4
-            layout = StaticLayout(Layout(segments, DEVICE, *pad).packed, *pad, len(pages))
+            shape = Shape(beside + len(parents) + 2, 4, beside + len(parents))
+            layout = StaticLayout(Layout(segments, DEVICE, *shape[:2]).packed, shape, len(pages))
         rows = [beside + row for row in kept]
         batch = torch.randn(layout.rows, inputs.shape[1], generator=generator).to(inputs)
         batch[rows] = inputs[cached : cached + len(rows)]

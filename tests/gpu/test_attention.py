@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from paceline_kernels.layout import Layout, Segment, StaticLayout, chain
+from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
 from paceline_kernels.reference import AttentionSpec
 from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import PATH, stories, sum_dots_in_order, tell
@@ -68,7 +68,7 @@ def test_padding_rows_come_out_as_zero(programs, to_fill):
     backend, packed = triton(HALF), Layout([Segment([0], 0, chain(1))], DEVICE, 4, 2).packed
     projected = backend.activations(random(4, 66))
     projected[1:] = torch.nan
-    out = layer_of(backend, gate="sigmoid")[0](projected, StaticLayout(packed, 4, 2, 1))
+    out = layer_of(backend, gate="sigmoid")[0](projected, StaticLayout(packed, Shape(4, 2, 1), 1))
     assert out[0].any()
     assert not out[1:].any()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import gguf
 import torch
 
-from paceline_kernels.layout import Layout, Segment, StaticLayout, chain
+from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
 from paceline_kernels.quantized import Quantized
 from paceline_kernels.reference import AttentionSpec, DeltaSpec, MlpWeights, Routing
 
@@ -54,7 +54,7 @@ def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TRE
     layout = Layout(batch, backend.device)
     rows, projected = layout.rows, random(layout.rows, (heads + 2 * kv_heads) * head_dim + gates)
     if pad:
-        layout = StaticLayout(Layout(batch, backend.device, *pad).packed, *pad, table_width=11)
+        layout = StaticLayout(Layout(batch, backend.device, *pad).packed, Shape(*pad, 37), 11)
         projected = torch.cat([projected, projected[: layout.rows - rows] * torch.nan])
     return attention(backend.activations(projected), layout)[:rows].float().cpu()
 
