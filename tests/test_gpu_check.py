@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from paceline_workers.checkpoints.formats import absent
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from tests.support import ROOT
@@ -20,6 +21,9 @@ from tools.gpu_rehearse.hollow import VOCAB_SIZE
 from tools.gpu_rehearse.host_worker import Timer
 
 pytest.importorskip("triton", reason="Triton is only installed on Linux")
+
+from tools.gpu_check import timings
+from tools.gpu_rehearse.steps import on_noting_card
 
 MISSING = ["ray", "fastapi", "hypothesis", "llguidance", "paceline_kernels.cpu._core"]
 
@@ -65,6 +69,22 @@ def test_every_stage(tmp_path, missing):
     assert set(figures["attention"]["context_32"]) == {"triton_ms", "torch_ms"}
     assert "compiled_step_ms" in figures["transformers"]
     assert [ratio["met"] for ratio in compared if ratio["goal"] == "0"] == [True, True]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", [86, 90])
+@pytest.mark.parametrize("name", ["dense", "hybrid"])
+def test_real_sizes_on_a_card_that_runs_nothing(name, architecture, monkeypatch):
+    """Its batches must fit what the loader leaves of a 24 GiB card, too."""
+    monkeypatch.setattr(timings, "random_weights", absent)
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    with on_noting_card(architecture, warm_up=False) as card:
+        monkeypatch.setattr(timings, "DEVICE", card.device)
+        figures = dict(timings.STAGES[name](False))
+    assert "bfloat16 on cuda" in figures["start_up"]["backend"]
+    assert figures["tree_22"]["drafts_per_round"] == 22
+    assert figures["share_of_bandwidth"] > 0
+    assert name == "hybrid" or figures["chain_7_32_requests"]["drafts_per_round"] == 7
 
 
 @pytest.fixture

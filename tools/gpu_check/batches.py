@@ -47,7 +47,7 @@ def running(
         room, sampling = engine.model.positions - prompt_tokens, replace(batch.sampling, seed=index)
         request = Request(name, prompt, room, sampling, cache_salt=name)
         if batch.masked:
-            request = replace(request, min_tokens=room, stop_token_ids=frozenset([0]))
+            request = replace(request, min_tokens=room, stop_token_ids=frozenset([1]))
         steering = batch.steering(request) if batch.steering else None
         engine.add(request, plan, link if batch.budget else None, steering)
     try:

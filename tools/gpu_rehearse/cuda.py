@@ -13,12 +13,14 @@ class Specs(NamedTuple):
     gib: float
     processors: int
     shared_kib: int
+    memory_mhz: int
+    bus_bits: int
 
 
 CARDS = {
-    80: Specs("A100", 79.2, 108, 163),
-    86: Specs("RTX 3090", 23.6, 82, 99),
-    90: Specs("H100", 79.2, 132, 227),
+    80: Specs("A100", 79.2, 108, 163, 1593, 5120),
+    86: Specs("RTX 3090", 23.6, 82, 99, 9751, 384),
+    90: Specs("H100", 79.2, 132, 227, 2619, 5120),
 }
 
 
@@ -53,6 +55,8 @@ def cuda_module(architecture: int, clock: Clock) -> dict[str, Any]:
         minor=minor,
         total_memory=int(specs.gib * 2**30),
         multi_processor_count=specs.processors,
+        memory_clock_rate=1000 * specs.memory_mhz,
+        memory_bus_width=specs.bus_bits,
         shared_memory_per_block_optin=specs.shared_kib * 1024,
     )
     stream = SimpleNamespace(synchronize=wait, wait_stream=_always(), wait_event=_always())
@@ -66,7 +70,7 @@ def cuda_module(architecture: int, clock: Clock) -> dict[str, Any]:
         "synchronize": lambda *_: wait(),
         "stream": _always(nullcontext()),
         "current_device": _always(architecture),
-        "memory_reserved": _always(0),
+        **dict.fromkeys(["memory_reserved", "max_memory_reserved"], _always(0)),
         **dict.fromkeys(["Stream", "current_stream"], _always(stream)),
         **dict.fromkeys(["set_device", "empty_cache", "graph_pool_handle"], _always()),
     }

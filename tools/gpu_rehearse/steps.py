@@ -1,7 +1,7 @@
 """Whole steps of the engines that `paceline serve` loads, as lists of launches."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -91,15 +91,21 @@ def rehearse(
     return [warm_up, *(a._replace(captures=b.captures) for a, b in zip(steps, short, strict=True))]
 
 
-def _rehearse(model: Model, architecture: int, names: Collection[str]) -> list[Step]:
+@contextmanager
+def on_noting_card(architecture: int, warm_up: bool) -> Iterator[NotingCard]:
     card = NotingCard(architecture)
     with ExitStack() as stack:
         stack.enter_context(card.installed())
         # Nothing is computed, so there is nothing to check, and no verdict to follow.
         stack.enter_context(patch("paceline_kernels.gpu.check.check_attention"))
         stack.enter_context(patch.object(device_verifier, "outcome_of", _keep_last_row))
-        for each in () if "warm-up" in names else (device_verifier.DeviceVerifier, DeviceDrafter):
+        for each in () if warm_up else (device_verifier.DeviceVerifier, DeviceDrafter):
             stack.enter_context(patch.object(each, "warm_up"))
+        yield card
+
+
+def _rehearse(model: Model, architecture: int, names: Collection[str]) -> list[Step]:
+    with on_noting_card(architecture, "warm-up" in names) as card:
         return list(_steps(card, model, names))
 
 
