@@ -53,9 +53,11 @@ def _plane(at: tl.tensor, block: tl.tensor, BITS: tl.constexpr, LOWEST: tl.const
 
 @kernel
 def _level(index: tl.tensor) -> tl.tensor:
-    """IQ4_XS's sixteen levels, plus 128."""
-    four = tl.where(index < 4, 0x3F2D1801, tl.where(index < 8, 0x766A5D4F, -0x5966727F))
-    return tl.where(index < 12, four, -0x0E263A4B) >> (index & 3) * 8 & 255
+    """IQ4_XS's sixteen levels plus 128, from a table of first hex digits and one of second."""
+    shift = (index * 4).to(tl.uint64)
+    first = tl.full(index.shape, 0xFDCBA98876543210, tl.uint64) >> shift
+    second = tl.full(index.shape, 0x195569D16ADFFD81, tl.uint64) >> shift
+    return first.to(tl.int32) << 4 & 0xF0 | second.to(tl.int32) & 0x0F
 
 
 @kernel

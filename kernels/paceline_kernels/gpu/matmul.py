@@ -5,12 +5,13 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
 from paceline_kernels.gpu.blocks import BLOCK, decode, expand, unit
-from paceline_kernels.gpu.launch import cdiv, kernel, programs_to_fill
+from paceline_kernels.gpu.launch import cdiv, constant, kernel, programs_to_fill
 from paceline_kernels.gpu.packing import Planes
 from paceline_kernels.gpu.rows import finish, gate, rms_norm
 from paceline_kernels.reference import Norm
@@ -27,9 +28,11 @@ class Tile(NamedTuple):
     outputs: int = 64
     warps: int = 4
     stages: int = 3
+    registers: int | None = 255
+    """Unless told, ptxas spills a narrow tile to fit one more. If told, it spills a wide one."""
 
 
-_TILES = (Tile(8), Tile(16), Tile(32, 128, 8, 2), Tile(64, 128, 8, 2))
+_TILES = (Tile(8), Tile(16), Tile(32, 128, 8, 2, None), Tile(64, 128, 8, 2, None))
 
 
 class Groups(NamedTuple):
@@ -40,32 +43,67 @@ class Groups(NamedTuple):
     pairs_per_input: int
 
 
+@constant
+def _halved(kind: str, rows: int) -> bool:
+    """Whether a tile's rows take two dots, which makes Triton give each warp weights of its own.
+
+    It would share one wide dot's rows among warps that all decode the same weights, and spill.
+    Cards that multiply by warp groups do neither.
+    """
+    if kind == "dense" or rows <= 16:
+        return False
+    return triton.knobs.runtime.interpret or tl.target_info.current_target().arch // 10 in (8, 12)
+
+
 @kernel
 def _product(
     weights: tl.tensor,
     x: tl.tensor,
-    real: tl.tensor,
+    sources: tl.tensor,
     split: tl.tensor,
     splits: int,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """Over one split of the inputs, for rows that start at pointers [n, 1] and [1, m]: [n, m]."""
+    """Of the weights that start at pointers [n, 1] and the rows [1, m] of x, over a split: [n, m].
+
+    A row of -1 is zeros.
+    """
     dtype: tl.constexpr = x.dtype.element_ty
     STEP: tl.constexpr = 64 if KIND == "dense" else BLOCK.value
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
-    total = tl.full([weights.shape[0], x.shape[1]], 0, tl.float32)
+    HALVED: tl.constexpr = _halved(KIND, sources.shape[1])
+    if HALVED:
+        sources, others = sources.reshape(1, sources.shape[1] // 2, 2).split()
+    total = tl.full([weights.shape[0], sources.shape[1]], 0, tl.float32)
+    other_total = total
     for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
         column = step * STEP + tl.arange(0, STEP)
         exists = (column < INPUTS) | (INPUTS % STEP == 0)
-        fed = tl.load(x + column[:, None], mask=real & exists[:, None], other=0.0)
         if KIND == "dense":
             tile = tl.load(weights + column[None, :], mask=exists[None, :], other=0.0)
         else:
             tile = decode(weights, step, INPUTS, KIND, dtype)
-        # The weights are the left operand, which tensor cores can take from registers.
-        total = tl.dot(tile, fed, total, input_precision="ieee")
+        total = _dot(tile, x + column, exists, sources, total, INPUTS)
+        if HALVED:
+            other_total = _dot(tile, x + column, exists, others, other_total, INPUTS)
+    if HALVED:
+        total = tl.join(total, other_total).reshape(total.shape[0], 2 * total.shape[1])
     return total if KIND == "dense" else total * unit(dtype)
+
+
+@kernel
+def _dot(
+    tile: tl.tensor,
+    x: tl.tensor,
+    exists: tl.tensor,
+    sources: tl.tensor,
+    total: tl.tensor,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The weights are the left operand, which tensor cores can take from registers."""
+    fed = tl.load(x[:, None] + sources * INPUTS, mask=exists[:, None] & (sources >= 0), other=0.0)
+    return tl.dot(tile, fed, total, input_precision="ieee")
 
 
 @kernel
@@ -103,7 +141,7 @@ def matmul_kernel(
             return
         real = row < count
         destination = tl.load(members + expert * rows + row, mask=real, other=0).to(tl.int64)
-    x += destination // PAIRS_PER_INPUT * INPUTS
+    sources = tl.where(real, destination // PAIRS_PER_INPUT, -1)
 
     # Gated, a tile takes turns between the gate's columns and those that they multiply.
     WAYS: tl.constexpr = 2 if GATED else 1
@@ -115,10 +153,12 @@ def matmul_kernel(
         weights = parts[part] + (expert * PARTS[part][2] + own.to(tl.int64)) * PARTS[part][3]
         inside = own + PARTS[part][1] == column
         if len(PARTS) == 1:
-            total = _product(weights, x, real, split, splits, INPUTS, PARTS[part][0])
+            total = _product(weights, x, sources, split, splits, INPUTS, PARTS[part][0])
         elif tl.max(inside.to(tl.int32)):
-            product = _product(weights, x, real, split, splits, INPUTS, PARTS[part][0])
-            total = tl.where(inside, product, total)
+            product = _product(weights, x, sources, split, splits, INPUTS, PARTS[part][0])
+            if GATED or PARTS[part][1] % BLOCK_N:  # An earlier part may have some of this tile.
+                product = tl.where(inside, product, total)
+            total = product
 
     if partials is not None:
         # Whichever split of a tile ends last adds them all up, in their own order. None waits.
@@ -167,6 +207,9 @@ class Matmul:
             self._columns += part.outputs
         self.outputs = self._columns // (2 if gated else 1)
         self._described, self._data = tuple(described), tuple(part.data for part in self.parts)
+        # A tile that two parts share holds two sums, for which the widest has no registers.
+        shared = any(gated or first % _TILES[-1].outputs for _, first, _, _ in described[1:])
+        self._tiles = _TILES[:-1] if shared else _TILES
         self._programs = programs_to_fill(parts[0].data.device)
         # Only fewer tiles than that are split, though at a fixed tile each run of rows has its own.
         size = self._programs * (MAX_ROWS // 16 if deterministic else 1)
@@ -179,7 +222,7 @@ class Matmul:
         elif self.deterministic:
             tile = Tile(64 if self.dense else 16)
         else:
-            tile = next((each for each in _TILES if each.rows >= rows), _TILES[-1])
+            tile = next((each for each in self._tiles if each.rows >= rows), self._tiles[-1])
         tiles = cdiv(self._columns, tile.outputs)
         tiles *= 1 if self.deterministic else cdiv(rows, tile.rows)
         most = min(_MAX_SPLITS.value, cdiv(self.parts[0].inputs, BLOCK.value))
@@ -222,6 +265,7 @@ class Matmul:
             *(tile.rows, tile.outputs),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
         )
 
 
