@@ -1,6 +1,9 @@
 """Each Triton kernel against its reference, at awkward sizes."""
 
+import os
 import re
+import subprocess
+import sys
 from functools import partial
 from unittest.mock import patch
 
@@ -14,12 +17,8 @@ from paceline_kernels.quantized import KERNEL_TYPES, Quantized, dense
 from paceline_kernels.reference import MlpWeights, Routing
 from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import sum_dots_in_order
-from tests.kernels.cases import (
-    ROUTINGS,
-    mix,
-    random,
-    random_blocks,
-)
+from tests.kernels.cases import ROUTINGS, mix, random, random_blocks
+from tests.support import ROOT
 
 # isort: split
 from triton.runtime.interpreter import interpreter_builder
@@ -160,3 +159,14 @@ class NoCublas(TorchDispatchMode):
 def test_experts(routing, scores):
     dtype = HALF if scores == 8 else torch.float32
     close(mix(triton(dtype), routing, scores), mix(REFERENCE, routing, scores), dtype)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the other tests run bfloat16 on the card that is here")
+@pytest.mark.parametrize(
+    "options", ["86", *(pytest.param(f"{card} --all", marks=pytest.mark.long) for card in (86, 90))]
+)
+def test_the_compiled_matmul_agrees_in_bfloat16(options):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.run_compiled", *options.split()]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
