@@ -21,7 +21,8 @@ from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tests import support
-from tests.gpu.device import DEVICE, ON_GPU, REFERENCE, triton
+from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, triton
+from tests.gpu.stories import sum_dots_in_order
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, rounds_of, run, tokens_of
 from tests.workers.goldens import read
 
@@ -169,3 +170,20 @@ def test_log_probabilities_and_penalties(graphs):
     drafted = run(engine_of(support.tiny_target(), (), graphs), request, support.tree(3), link)
     ours, theirs = ([s.chosen for c in commits for s in c.logprobs] for commits in (drafted, plain))
     assert (len(ours), ours) == (4, pytest.approx(theirs, abs=1e-3))
+
+
+@pytest.mark.parametrize("name", ["llama/hf", pytest.param("qwen35moe/hf", marks=pytest.mark.long)])
+def test_deterministic_sums_give_the_same_bits_with_drafts_and_neighbours(name, monkeypatch):
+    sum_dots_in_order(monkeypatch)
+    model = TargetModel(
+        open_target(str(TARGETS / name)), triton(HALF, deterministic=True), 64, 8, seats=2
+    )
+    engine = TargetEngine(DeviceVerifier(model, graphs=True), chunk_rows=64, max_cached=0)
+    request = Request("a", PROMPT[:3], 40 if ON_GPU else 4, Sampling(1.0, 20, 0.9), logprobs=2)
+    plain = run(engine, request)
+    engine.add(Request("neighbour", PROMPT[5:9], 2), support.OFF)
+    link = support.ReplayLink(PROMPT[:3] + tokens_of(plain) * 2)
+    drafted = run(engine, request, support.tree(4), link)
+    assert len(drafted) < len(plain)
+    ours, theirs = ([s for c in commits for s in c.logprobs] for commits in (drafted, plain))
+    assert (tokens_of(drafted), ours) == (tokens_of(plain), theirs)
