@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from paceline.deployments.loopback import private_ray_environment
+from tests.cluster.fan_out import FAN_OUTS, check_fan_outs
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster, free_port
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
@@ -144,6 +145,7 @@ def test_serve_run_with_colocated_engines(tmp_path):
             assert reply["choices"][0]["token_ids"] == GREEDY[:16]
             assert reply["speculation"]["accepted"] > 0
             assert cluster.replicas()["drafters"] == []
+            check_fan_outs(cluster, FAN_OUTS["stops"], repeats=3)  # On Serve's default transport.
             cluster.check_listeners()
 
 
