@@ -86,12 +86,15 @@ def test_an_engine_goes_on_from_another_s_tokens(cut):
 
 
 def test_the_last_target_that_reports_is_preferred_to_one_that_has_hung():
-    survivor = Replica("target", "survivor", "node", pid=1, requests=0)
+    survivor = Replica("target", "survivor", "node", 1, requests=0, details={"max_model_len": 99})
+    lengths = []
 
     async def routes():
         known = SimpleNamespace(remote=lambda: asyncio.sleep(0, [survivor]))
-        view = ClusterView(Settings(), SimpleNamespace(replicas=known), lambda: survivor)
+        router = SimpleNamespace(replicas=known)
+        view = ClusterView(Settings(), router, lambda: survivor, lengths.append)
         await view.replicas()
         return [await view.route(Request("a", PROMPT, 4), avoid) for avoid in ([], ["survivor"])]
 
     assert asyncio.run(routes()) == ["survivor", None]
+    assert set(lengths) == {99}
