@@ -18,7 +18,7 @@ from paceline_kernels.reference import Norm
 
 MAX_ROWS = 256
 """Beyond this, decoding a matrix once for cuBLAS is cheaper than decoding it for every tile."""
-_MAX_SPLITS = tl.constexpr(8)
+_MAX_SPLITS = 8
 
 
 class Tile(NamedTuple):
@@ -107,6 +107,18 @@ def _dot(
 
 
 @kernel
+def _add_up(partials: tl.tensor, row: tl.tensor, rows: int, splits: int) -> tl.tensor:
+    """Four loads are in flight at a time. They skip L1, which other programs' stores miss."""
+    total = tl.full(partials.shape, 0, tl.float32)
+    for first in range(0, splits, 4):
+        for each in tl.static_range(4):
+            at = partials + (first + each) * partials.shape[0] * partials.shape[1]
+            stored = row < tl.where(first + each < splits, rows, 0)
+            total += tl.load(at, mask=stored, other=0.0, cache_modifier=".cg")
+    return total
+
+
+@kernel
 def matmul_kernel(
     x: tl.tensor,
     parts: tl.tuple,
@@ -170,10 +182,7 @@ def matmul_kernel(
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") < splits - 1:
             return
         tl.store(arrivals + tile, 0)  # For the next launch, or the graph's next replay.
-        total = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32)
-        for each in tl.static_range(_MAX_SPLITS):
-            at, stored = partials + each * BLOCK_M * BLOCK_N, row < tl.where(each < splits, rows, 0)
-            total += tl.load(at, mask=stored, other=0.0, cache_modifier=".cg")
+        total = _add_up(partials, row, rows, splits)
 
     if bias is not None:
         total += tl.load(bias + column).to(tl.float32)
@@ -220,12 +229,12 @@ class Matmul:
         if dtype == torch.float32:  # Off the tensor cores, weights pass through shared memory.
             tile = Tile(16, stages=1)
         elif self.deterministic:
-            tile = Tile(64 if self.dense else 16)
+            tile = Tile(64, registers=None) if self.dense else Tile(16)
         else:
             tile = next((each for each in self._tiles if each.rows >= rows), self._tiles[-1])
         tiles = cdiv(self._columns, tile.outputs)
         tiles *= 1 if self.deterministic else cdiv(rows, tile.rows)
-        most = min(_MAX_SPLITS.value, cdiv(self.parts[0].inputs, BLOCK.value))
+        most = min(_MAX_SPLITS, cdiv(self.parts[0].inputs, BLOCK.value))
         return tile, min(cdiv(self._programs, tiles), most)
 
     def __call__(self, x: Tensor, out: Tensor, add: bool) -> None:
