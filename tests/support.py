@@ -16,10 +16,9 @@ from paceline_kernels.select import cpu_backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import open_target
-from paceline_workers.drafter.block import BlockDrafter
-from paceline_workers.drafter.context import Context
+from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.ranking import Wanted
+from paceline_workers.drafter.proposer import Context, Wanted
 from paceline_workers.link.messages import Draft, DraftReply
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
@@ -109,7 +108,7 @@ def wanted(drafter, features, anchor, ask, context=None):
 
 
 def drafter_engine(ref=DSPARK, lookup=False, **options):
-    return DrafterEngine(block_drafter(ref, **options), lookup)
+    return DrafterEngine(block_drafter(ref, **options), ["lookup"] * lookup)
 
 
 def target_engine(

@@ -92,7 +92,7 @@ def bench():
     """Engines with no weights, whose prompts outrun the drafter. Each step takes a second."""
     with (card := Card(90, "cpu")).installed():
         timer, ticks = Timer(card), iter(range(10**6))
-        link = LocalLink(DrafterEngine(timer.blocks, lookup=False))
+        link = LocalLink(DrafterEngine(timer.blocks))
         yield Bench(timer.engine, link, context=256, steps=3, clock=ticks.__next__)
 
 

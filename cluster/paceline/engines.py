@@ -23,12 +23,11 @@ from paceline_kernels.layout import PAGE_SIZE
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets import TargetCheckpoint
-from paceline_workers.drafter.block import BlockDrafter
-from paceline_workers.drafter.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.kinds import PROPOSERS, Parts
+from paceline_workers.drafter.proposer import Proposer
 from paceline_workers.errors import PacelineError
 from paceline_workers.models.collective import Collective
-from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
@@ -54,10 +53,10 @@ def load_drafter(
     settings: Settings, models: Models, gpu_share: float = 1.0, card: Card | None = None
 ) -> DrafterEngine:
     if models.block_drafter is None:
-        return DrafterEngine(None, models.lookup)
+        return DrafterEngine(None, models.sources)
     blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
-    blocks = _load_blocks(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])
-    return DrafterEngine(blocks, models.lookup)
+    proposer = _load_proposer(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])
+    return DrafterEngine(proposer, models.sources)
 
 
 def load_colocated(
@@ -68,12 +67,12 @@ def load_colocated(
     card: Card | None = None,
 ) -> tuple[TargetEngine, DrafterEngine | None]:
     blueprint = target_blueprint(settings, models, gpu_share, card, colocated=True)
-    target, blocks = _load_target(settings, models, blueprint, gpu_share, launch), None
+    target, proposer = _load_target(settings, models, blueprint, gpu_share, launch), None
     if drafter := blueprint.drafter:
         pages = blueprint.capacity.pages + drafter.footprint.block_pages
         model, rows = target.model, blueprint.capacity.graph_rows
-        blocks = _load_blocks(settings, drafter, model.positions, pages, rows, model)
-    return target, DrafterEngine(blocks, models.lookup) if models.drafts else None
+        proposer = _load_proposer(settings, drafter, model.positions, pages, rows, model)
+    return target, DrafterEngine(proposer, models.sources) if models.drafts else None
 
 
 def follow_target(rank: int, folder: Path, card: int = 0) -> None:
@@ -136,31 +135,28 @@ def _load_target(
     )
 
 
-def _load_blocks(
+def _load_proposer(
     settings: Settings,
     blueprint: DrafterBlueprint,
     positions: int,
     pages: int,
     graph_rows: int,
     lender: TargetModel | None = None,
-) -> BlockDrafter:
+) -> Proposer:
     checkpoint, target, backend, lent, footprint = blueprint
+    graphs = not settings.enforce_eager
     embed = lender.embed if lender and EMBEDDING in lent else None
     head = lender.head if lender and HEAD in lent else None
-    model = DFlashModel(checkpoint, target, backend, positions, pages, embed, head)
-    blocks = (
-        DeviceDrafter(model, not settings.enforce_eager, graph_rows)
-        if backend.asynchronous
-        else BlockDrafter(model)
-    )
+    parts = Parts(checkpoint, target, backend, positions, pages, embed, head, graphs, graph_rows)
+    proposer = PROPOSERS[type(checkpoint.config)](parts)
     # On a CPU it keeps an eighth of what a target does.
     limit = max_cached(settings, backend, 8 * footprint.page_bytes, positions)
-    blocks.contexts.pool.max_cached = pages if limit is None else limit
-    blocks.warm_up()
+    proposer.contexts.pool.max_cached = pages if limit is None else limit
+    proposer.warm_up()
     logger.info("The drafter runs %s", precision(backend, checkpoint.weights))
     if (known := checkpoint.config.stack.max_position_embeddings) < positions:
         logger.warning("The drafter has only %d positions, and will not draft beyond them", known)
-    return blocks
+    return proposer
 
 
 def _verifier(

@@ -14,6 +14,7 @@ from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, 
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
 from paceline_workers.checkpoints.targets.sharding import shard
+from paceline_workers.drafter.sources import SOURCES
 from paceline_workers.errors import PacelineError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ _GPU_MODEL_BYTES = 20 * 2**30  # Its weights and its drafter's, and a cache for 
 @dataclass(frozen=True)
 class _Pair:
     drafter: str
-    lookup_pays: bool = False
+    sources: tuple[str, ...] = ()
+    """Those that add to its tokens a round."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """The chat template's settings that the drafter was trained under."""
 
@@ -34,7 +36,7 @@ class _Pair:
 _PACKAGED = "packaged:"
 _NO_THINKING = {"enable_thinking": False}
 _KNOWN_PAIRS = {
-    CPU_MODEL: _Pair(f"{_PACKAGED}smollm2-135m-instruct.gguf", lookup_pays=True),
+    CPU_MODEL: _Pair(f"{_PACKAGED}smollm2-135m-instruct.gguf", ("lookup",)),
     GPU_MODEL: _Pair("z-lab/Qwen3-4B-DFlash-b16", template_options=_NO_THINKING),
     "Qwen/Qwen3-8B": _Pair("z-lab/Qwen3-8B-DFlash-b16", template_options=_NO_THINKING),
 }
@@ -48,7 +50,8 @@ class Models:
     """The target's name in the API."""
     target: str
     drafter: str | None
-    lookup: bool
+    sources: tuple[str, ...]
+    """Of guesses that need no model."""
     taps: tuple[int, ...]
     max_model_len: int
     """Unless the settings give it, a target shortens this to what its memory holds."""
@@ -62,7 +65,7 @@ class Models:
 
     @property
     def drafts(self) -> bool:
-        return self.block_drafter is not None or self.lookup
+        return self.block_drafter is not None or bool(self.sources)
 
     def open_target(self) -> TargetCheckpoint:
         return open_target(self.target)
@@ -87,11 +90,11 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     ref = settings.model or _default_model()
     template = _read_template(settings.chat_template) if settings.chat_template else None
     pair = _KNOWN_PAIRS.get(ref)
-    block, lookup = _choose_drafter(settings.drafter, pair)
+    block, sources = _choose_drafter(settings.drafter, pair)
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}
     name = settings.served_model_name or ref
-    models = kind(name, _pin(ref), block and _pin(block), lookup, (), 0, options, template)
+    models = kind(name, _pin(ref), block and _pin(block), sources, (), 0, options, template)
 
     checkpoint = models.open_target()
     target = checkpoint.config
@@ -101,7 +104,7 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
         raise PacelineError(f"max_model_len is {length}, but {ref} allows {limit}")
     taps = _check_drafter(models.open_drafter(target, settings.overrides), settings)
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
-    named = " with ".join(filter(None, [block, "lookup" if lookup else None])) or "none"
+    named = " with ".join(filter(None, [block, *sources])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
     return replace(models, taps=taps, max_model_len=length), target
 
@@ -137,18 +140,25 @@ def _check_drafter(checkpoint: DrafterCheckpoint | None, settings: Settings) -> 
     return checkpoint.config.taps
 
 
-def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, bool]:
-    """The block drafter, if any, and whether lookup adds branches."""
+def split_drafter(asked: str) -> tuple[str, tuple[str, ...]]:
+    """`--drafter` as the part that names a model, which may be empty, and the sources after it."""
+    parts, sources = asked.split("+"), list[str]()
+    while parts and parts[-1] in SOURCES:
+        sources.insert(0, parts.pop())
+    name = "+".join(parts)
+    if sources and ((parts and name in ("", "none")) or len(set(sources)) < len(sources)):
+        raise PacelineError(f"drafter {asked!r}: +{sources[-1]} must follow a block drafter")
+    return name, tuple(sources)
+
+
+def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, tuple[str, ...]]:
+    """The draft model, if any, and the sources that add branches."""
     if asked is None:
-        return (pair.drafter, pair.lookup_pays) if pair else (None, True)
-    if asked in ("none", "lookup"):
-        return None, asked == "lookup"
-    name = asked.removesuffix("+lookup")
-    if name in ("", "none", "lookup"):
-        raise PacelineError(f"drafter {asked!r}: +lookup must follow a block drafter")
+        return (pair.drafter, pair.sources) if pair else (None, ("lookup",))
+    name, sources = split_drafter(asked)
     if name == "default":
-        return (pair.drafter, name != asked) if pair else (None, True)
-    return name, name != asked
+        return (pair.drafter, sources) if pair else (None, sources or ("lookup",))
+    return name if name not in ("", "none") else None, sources
 
 
 def _unpack(ref: str) -> str:

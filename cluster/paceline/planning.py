@@ -99,7 +99,7 @@ class Setup:
         if models.block_drafter:
             if not settings.drafters:
                 yield [("--placement colocated", self._with(placement="colocated"))]
-            lookup = replace(models, drafter=None, lookup=True, taps=())
+            lookup = replace(models, drafter=None, sources=("lookup",), taps=())
             yield [("--drafter lookup", replace(self, models=lookup))]
         yield from ([(f"--weights {each}", self._stored_as(each))] for each in _SMALLER_FORMATS)
         yield list(self._more_cards())

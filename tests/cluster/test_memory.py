@@ -78,7 +78,7 @@ def test_a_container_s_memory_limit_counts(monkeypatch, tmp_path, stated, limite
 
 def test_the_size_of_the_target_s_cache_also_bounds_the_drafter_s_prefixes():
     settings = Settings(model=TINY, drafter=DSPARK, kv_cache_memory_bytes=2**22)
-    blocks = engines.load_drafter(settings, resolve_models(settings), gpu_share=0).blocks
+    blocks = engines.load_drafter(settings, resolve_models(settings), gpu_share=0).proposer
     page_bytes = MemoryPlan(blocks.model.config.stack, positions=0).page_bytes(2)
     assert 0 < blocks.contexts.pool.max_cached * page_bytes <= 2**22 / 8
 

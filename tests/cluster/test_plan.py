@@ -152,7 +152,7 @@ def test_the_largest_steps_stay_within_their_estimates(
     models = describe_models(settings, weights)
     planned = Setup(settings, models, 1, 24 * GIB).plan().card_bytes
     engine, drafting = engines.load_colocated(settings, models, card=Card(24 * GIB))
-    verifier, blocks = engine.verifier, drafting.blocks
+    verifier, blocks = engine.verifier, drafting.proposer
     trees = [Segment(range(17), 1, chain(256))] * (engine.model.memory.max_drafts // 256)
     segments = [*trees, Segment(range(128), 0, chain(2048), settled=True)]
     jobs = [Job([0] * len(each.parents), each, Sampling()) for each in segments]

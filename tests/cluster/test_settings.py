@@ -10,7 +10,7 @@ from paceline.config import read_settings
 from paceline.deployments.placement import check_gpus, gpu_shares, placed
 from paceline.models import Models, resolve_models
 from paceline_kernels import select
-from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Request
 from paceline_workers.target.costs import measure_step_costs
@@ -207,7 +207,7 @@ def test_the_interpreter_runs_the_device_s_engines_on_a_cpu(monkeypatch):
     monkeypatch.undo()
     if not torch.cuda.is_available():
         target, drafter = engines.load_colocated(settings, models)
-        assert (type(target.verifier), type(drafter.blocks)) == (DeviceVerifier, DeviceDrafter)
+        assert (type(target.verifier), type(drafter.proposer)) == (DeviceVerifier, DeviceDrafter)
         assert target.model.backend.dtype == torch.float32
         timed = []  # A step takes it seconds, so the usual curve would take hours.
         monkeypatch.setattr(target.verifier, "verify", timed.append)

@@ -130,7 +130,7 @@ def test_the_packaged_drafter_alone_pays_even_after_a_long_prompt(exact):
     assert Path(exact.models.block_drafter).stat().st_size <= 12e6
     question = "Tom has 12 apples and buys 7 more. How many has he now? Reason step by step."
     filler = " ".join(f"Day {day} was calm." for day in range(100))
-    with exact.drafting_with(LocalLink(DrafterEngine(exact.drafter.blocks, lookup=False))):
+    with exact.drafting_with(LocalLink(DrafterEngine(exact.drafter.proposer))):
         for text in (question, f"{filler}\n\n{question}"):
             prompt = exact.chat_prompt([{"role": "user", "content": text}])
             body = {

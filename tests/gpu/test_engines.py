@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_workers.checkpoints.targets import open_target
-from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.link.client import SocketLink
@@ -60,7 +60,7 @@ def test_golden_rounds(case):
     drafter = DeviceDrafter(drafter_of(case, triton()).model, graphs=True)
     engine = engine_of(support.tiny_target(), drafter.model.config.taps)
     engine.verifier.warm_up(), drafter.warm_up()
-    check_golden_rounds(engine, LocalLink(DrafterEngine(drafter, False)), case, 6 if ON_GPU else 3)
+    check_golden_rounds(engine, LocalLink(DrafterEngine(drafter)), case, 6 if ON_GPU else 3)
 
 
 def test_ddtree_rounds():
@@ -73,7 +73,7 @@ def test_ddtree_rounds():
     engine.add(
         Request("a", PROMPT, 64),
         support.tree(case["budget"]),
-        LocalLink(DrafterEngine(drafter, False)),
+        LocalLink(DrafterEngine(drafter)),
     )
     ours = rounds_of([commit for _ in range(1 + len(rounds)) for commit in engine.step()])
     assert [(r.tokens, r.parents, r.accepted) for r in ours] == [
@@ -106,7 +106,9 @@ def test_the_beam_grows_the_trees_that_the_host_does(case, graphs):
             support.wanted(drafter, features[: 13 - n], GREEDY[n], ask)
             for n, ask in enumerate(asks)
         ]
-        sources = [lambda path, _, each=each: each.guesses(path) for each in drafter.run(requests)]
+        sources = [
+            lambda path, _, each=each: each.guesses(path) for each in drafter.propose(requests)
+        ]
         trees.append(list(map(grow_tree, sources, asks)))
     assert trees[0] == trees[1]
 
@@ -145,7 +147,7 @@ def test_a_tree_beside_plain_rows_keeps_the_text(name, sampling):
 def serve_drafts(pipe):
     drafter = DeviceDrafter(support.block_drafter(DSPARK, on=triton()).model, graphs=True)
     drafter.warm_up()
-    pipe.send(DraftServer(DrafterEngine(drafter, False), "127.0.0.1").lease("test"))
+    pipe.send(DraftServer(DrafterEngine(drafter), "127.0.0.1").lease("test"))
     pipe.recv()
 
 

@@ -8,7 +8,7 @@ import torch
 from paceline_kernels.graphs import Graphs
 from paceline_kernels.layout import pages_for
 from paceline_kernels.transfers import Download
-from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, DraftRequest, Update
@@ -49,7 +49,9 @@ def events(monkeypatch):
 def colocated(lookup=False):
     drafter = DeviceDrafter(block_drafter(on=triton()).model, graphs=True)
     model = TargetModel(support.tiny_target(), triton(), 512, 64, (1, 3, 4), seats=4)
-    return TargetEngine(DeviceVerifier(model, True), 64), LocalLink(DrafterEngine(drafter, lookup))
+    return TargetEngine(DeviceVerifier(model, True), 64), LocalLink(
+        DrafterEngine(drafter, ["lookup"] * lookup)
+    )
 
 
 def test_a_chain_and_its_features_stay_on_the_device(events):
@@ -133,7 +135,7 @@ def unrun(tmp_path):
 
 
 def test_requests_that_share_a_long_prefix_draft_on(unrun):
-    engine, prefix = DrafterEngine(unrun, False), [n % 200 for n in range(8000)]
+    engine, prefix = DrafterEngine(unrun), [n % 200 for n in range(8000)]
     first = Update("first", [*prefix, 0], 8000, None)
     engine.answer([engine.accept(0, DraftRequest(1, [], [first], torch.zeros(8000, 192)))])
     ask = Ask(False, 7, 7, (), 0, 0)
@@ -146,9 +148,9 @@ def test_requests_that_share_a_long_prefix_draft_on(unrun):
 
 def test_only_trees_search_a_beam_and_every_search_is_warmed(unrun):
     request = support.wanted(unrun, torch.zeros(3, 192), 0, Ask(False, 15, 15, (), 0, 0))
-    unrun.run([request] * 3)
+    unrun.propose([request] * 3)
     assert [kind.beam for _, kind in unrun.searches] == [1]
     for budget, count in [(1, 1), (9, 5), (32, 20), (63, 3), (255, 40)]:
         tree = request._replace(ask=request.ask._replace(branching=True, budget=budget))
-        assert len(unrun.run([tree, request] * count)) == 2 * count
+        assert len(unrun.propose([tree, request] * count)) == 2 * count
     assert set(unrun.searches) <= set(unrun.shapes)

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment
-from paceline_workers.drafter.context import Context
 from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.proposer import Context
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.requests import Request
@@ -47,7 +47,7 @@ def check_numbers(drafter, case):
             torch.tensor([step["anchor"]]), Layout([rows], torch.device("cpu"))
         )
         close(hidden, tensors[f"step{index}.hidden"])
-        (block,) = drafter.run([request])
+        (block,) = drafter.propose([request])
         for depth in range(config.num_drafts):
             path = tuple(step["draft_tokens"][:depth])
             close(block.node(path).base_logits[0], tensors[f"step{index}.base_logits"][depth])
@@ -62,7 +62,7 @@ def check_numbers(drafter, case):
 def check_rounds(drafter, case):
     engine, link = (
         target_engine(drafter.model.config.taps),
-        LocalLink(DrafterEngine(drafter, False)),
+        LocalLink(DrafterEngine(drafter)),
     )
     commits = run(engine, Request("a", PROMPT, 64), chain(15), link)
     assert tokens_of(commits) == GREEDY

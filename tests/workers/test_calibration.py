@@ -3,7 +3,7 @@ import random
 import pytest
 
 from paceline_workers.drafter.calibration import Calibration, evidence
-from paceline_workers.drafter.tree import Guesses
+from paceline_workers.drafter.guesses import Guesses
 
 
 def seen(chance, confidence=None):

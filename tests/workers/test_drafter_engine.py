@@ -4,8 +4,9 @@ import torch
 from hypothesis import given, strategies
 
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.lookup import MAX_MATCH, Lookup
-from paceline_workers.drafter.tree import Guesses, grow_tree
+from paceline_workers.drafter.guesses import Guesses, Text
+from paceline_workers.drafter.sources.lookup import MAX_MATCH, Lookup
+from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, DraftRequest, Update
 from paceline_workers.requests import Plan, Request
@@ -25,7 +26,7 @@ from tests.support import (
 
 def look_up(tokens, branching, budget):
     update = Update("a", tokens, 0, Ask(branching, budget, 99, (), 0, 0))
-    engine = DrafterEngine(None, lookup=True)
+    engine = DrafterEngine(None, ["lookup"])
     (reply,) = engine.answer([engine.accept(0, DraftRequest(1, [], [update]))])
     return reply.drafts["a"]
 
@@ -62,14 +63,14 @@ def test_lookup_matches_a_plain_search(tokens, split):
             if tokens[end - length : end] == tokens[-length:]
         ]
         expected |= {tokens[end]: length for end in ends[-1:]}
-    lookup = Lookup()
-    lookup.extend(tokens[:split])
+    lookup = Lookup(text := Text(tokens[: split // 2 + 1]))
+    lookup.matches(())
+    text.tokens.extend(tokens[split // 2 + 1 : split])
     assert dict(lookup.matches(tuple(tokens[split:]))) == expected
 
 
 def test_lookup_adds_to_a_learned_drafter():
-    lookup = Lookup()
-    lookup.extend([*range(20), 77, *range(20)])
+    lookup = Lookup(Text([*range(20), 77, *range(20)]))
     guesses = lookup.guesses((), 0, Guesses([5, 6], [0.3, 0.2]))
     assert guesses.tokens == [77, 5, 6]
     assert sum(guesses.chances) < 1
@@ -90,7 +91,7 @@ def test_a_tree_grows_only_while_its_nodes_are_worth_their_rows():
 def test_a_confidence_head_ends_a_chain_that_is_not_worth_its_price():
     def first_draft(confidence):
         drafter = drafter_engine()
-        drafter.blocks.model.head.confidence = lambda node: torch.tensor(confidence)
+        drafter.proposer.model.head.confidence = lambda node: torch.tensor(confidence)
         drafter._greedy.chance = lambda seen: 0.99
         plan = Plan("chain", 3, (0.2,) * 3)
         commits = run(target_engine(), Request("a", PROMPT, 8), plan, LocalLink(drafter))
@@ -109,7 +110,7 @@ def test_one_drafter_keeps_two_targets_apart():
         rounds_of(run(engines[0], Request("a", PROMPT, 40), tree(7), LocalLink(drafter))) == alone
     )
     other.close()
-    assert (drafter.requests, drafter.blocks.contexts.pool.used) == (0, 0)
+    assert (drafter.requests, drafter.proposer.contexts.pool.used) == (0, 0)
 
 
 def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():

@@ -9,7 +9,8 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.drafters.writer import write_gguf
 from paceline_workers.checkpoints.overrides import Overrides
-from paceline_workers.drafter.tree import Guesses, grow_tree
+from paceline_workers.drafter.guesses import Guesses
+from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.requests import Request, Sampling
@@ -61,7 +62,7 @@ def test_numbers_and_rounds(source, how, tmp_path):
 @pytest.mark.parametrize("source", [source for source in CASES if source.startswith("drafters")])
 def test_trees_and_samples_keep_the_text(source):
     link = LocalLink(drafter_engine(GOLDEN / source))
-    engine = target_engine(link.engine.blocks.model.config.taps)
+    engine = target_engine(link.engine.proposer.model.config.taps)
     for sampling in (Sampling(), Sampling(temperature=0.1, seed=5)):
         plain = tokens_of(run(engine, Request("plain", PROMPT, 24, sampling)))
         for name, plan in {"chain": chain(5), "tree": tree(12), "wide": tree(40)}.items():
@@ -118,7 +119,7 @@ def test_each_tree_node_is_scored_given_its_own_path(case):
     drafter = block_drafter(GOLDEN / "drafters" / case)
     features = load_file(GOLDEN / "drafters" / case / "expected.safetensors")["features"]
     request = wanted(drafter, features[:13], GREEDY[0], Ask(True, 7, 7, (), 0, 0))
-    alone, crowded = drafter.run([request] * 2)
+    alone, crowded = drafter.propose([request] * 2)
     for path in [(), (5,), (9,), (9, 6)]:
         crowded.guesses(path)
     assert crowded.guesses((5, 6)) == alone.guesses((5, 6)) != crowded.guesses((9, 6))

@@ -66,8 +66,8 @@ def test_one_pass_of_the_drafter_serves_two_targets():
         apart += rounds_of(run(target_engine(), Request("a", prompt, 8), tree(3), link))[:1]
         messages.append(link.messages[0])
     shared, batches = drafter_engine(), []
-    blocks_run = shared.blocks.run
-    shared.blocks.run = lambda wanted: batches.append(len(wanted)) or blocks_run(wanted)
+    blocks_run = shared.proposer.propose
+    shared.proposer.propose = lambda wanted, _: batches.append(len(wanted)) or blocks_run(wanted)
     replies = shared.answer([shared.accept(*each) for each in enumerate(messages)])
     assert batches == [2]
     assert [reply.drafts["a"].tokens for reply in replies] == [each.tokens for each in apart]

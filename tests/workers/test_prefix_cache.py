@@ -163,7 +163,7 @@ class Pages(RuleBasedStateMachine):
         ]
         for pool, holders in (
             (self.engine.scheduler.pool, self.engine.sequences.values()),
-            (self.drafter.blocks.contexts.pool, contexts),
+            (self.drafter.proposer.contexts.pool, contexts),
         ):
             held = {page for holder in holders for page in holder.pages}
             assert pool.used == len(held)
@@ -173,7 +173,7 @@ class Pages(RuleBasedStateMachine):
         while self.engine.sequences:
             self.step(1)
         self.engine.drafting.flush()
-        for pool in (self.engine.scheduler.pool, self.drafter.blocks.contexts.pool):
+        for pool in (self.engine.scheduler.pool, self.drafter.proposer.contexts.pool):
             assert pool.free + pool.cached == pool.total
 
 

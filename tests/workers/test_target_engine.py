@@ -49,7 +49,7 @@ def test_all_modes_in_one_batch_equal_plain_alone(sampling, quantized):
         assert {each.mode for each in rounds} == {plan.mode}
         assert len(rounds[0].tokens) == plan.budget
     assert link.engine.requests == 0
-    assert link.engine.blocks.contexts.pool.used == 0
+    assert link.engine.proposer.contexts.pool.used == 0
 
 
 def test_seeds_differ():

@@ -8,7 +8,7 @@ import torch
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import check_drafter
 from paceline_workers.checkpoints.weights import Weights, held
-from paceline_workers.drafter.block import BlockDrafter
+from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
@@ -63,7 +63,7 @@ def test_the_student_computes_what_the_server_does(trained):
     drafter = BlockDrafter(DFlashModel(checkpoint, tiny_target(), backend(), 512, 32))
     for index, (anchor, *path) in enumerate(previous.tolist()):
         features, ask = answer.features[: anchors[index]], Ask(False, 9, 9, (), 0, 0)
-        (block,) = drafter.run([wanted(drafter, features, anchor, ask)])
+        (block,) = drafter.propose([wanted(drafter, features, anchor, ask)])
         for depth in range(RECIPE.block_size):
             tokens, chances = block.guesses(tuple(path[:depth]))
             chance, column = logits[index, depth].softmax(0).max(0)
@@ -77,7 +77,7 @@ def test_the_written_file_drafts_what_it_learned(trained, tmp_path):
     trainer, _ = trained
     trainer.export(tmp_path / "drafter.gguf", "test")
     drafter = drafter_engine(tmp_path / "drafter.gguf")
-    read = drafter.blocks.model.config
+    read = drafter.proposer.model.config
     assert read.model_dump(exclude={"stack"}) == trainer.student.config.model_dump(
         exclude={"stack"}
     )

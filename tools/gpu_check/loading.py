@@ -30,7 +30,7 @@ class Synthetic(Models):
     @classmethod
     def of(cls, pair: Pair, make: Maker, max_model_len: int | None = None) -> "Synthetic":
         name, length = pair.name, max_model_len or pair.target.stack.max_position_embeddings
-        return cls(name, name, f"{name}-DFlash", False, pair.taps, length, {}, pair=pair, make=make)
+        return cls(name, name, f"{name}-DFlash", (), pair.taps, length, {}, pair=pair, make=make)
 
     def open_target(self) -> TargetCheckpoint:
         config, form = self.pair.target, "Q4_K_M" if self.pair.q4_k_m else "BF16"

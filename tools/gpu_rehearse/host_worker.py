@@ -17,7 +17,7 @@ import torch
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Shapes, Weights, held
-from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.models.dflash import DFlashModel
@@ -69,7 +69,7 @@ class Timer:
     def time(self, name: str) -> dict[str, float]:
         """The median step, or a prompt from its arrival to the end of its first round."""
         (batch, lookup), engine = CASES[name], self.engine
-        link, rounds = LocalLink(DrafterEngine(self.blocks, lookup)), list[Round]()
+        link, rounds = LocalLink(DrafterEngine(self.blocks, ["lookup"] * lookup)), list[Round]()
         gc.collect()
         with ExitStack() as stack:
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from paceline.config import Settings
 from paceline.engines import load_colocated
 from paceline_kernels.layout import pages_for
-from paceline_workers.drafter.device import DeviceDrafter
+from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import DraftRequest

@@ -1,8 +1,10 @@
 """Following an output through a text that it is expected to resemble."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+MAX_TOKEN = sys.maxunicode
 _LENGTHS = (32, 16, 8, 4, 3, 2, 1)
 _START = "\U0010ffff" * 4  # Before both texts, so that they match from the first token.
 
@@ -14,8 +16,8 @@ class Match(NamedTuple):
     """Of the run before it that the two have in common."""
 
 
-class Prediction:
-    """Holds tokens as characters, like the lookup drafter, but keeps its place as well.
+class PredictionMatcher:
+    """Holds tokens as characters, whose search runs at C speed, and keeps its place.
 
     A file repeats itself, and the occurrence that matters is the next one, not the latest.
     """

@@ -17,7 +17,7 @@ import psutil
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 from paceline.deployments.placement import check_gpus
-from paceline.models import Models, local_gpus, resolve_models
+from paceline.models import Models, local_gpus, resolve_models, split_drafter
 from paceline.serve_config import APPLICATION
 from paceline_workers.errors import PacelineError
 
@@ -197,7 +197,7 @@ def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "
     paths = {"model": models.target, "drafter": models.drafter}
     for name, pinned in paths.items():
         if pinned and (given := application.args.get(name) or "").startswith("~"):
-            application.args[name] = pinned + ("+lookup" if given.endswith("+lookup") else "")
+            application.args[name] = "+".join([pinned, *split_drafter(given)[1]])
     if models.chat_template:
         application.args["chat_template"] = models.chat_template
     if key:

@@ -13,7 +13,7 @@ from paceline.frontend.stops import StopScanner
 from paceline.frontend.syntax import TAGS, Call, Reading
 from paceline.frontend.tokenizer import Tokenizer
 from paceline_workers.errors import PacelineError
-from paceline_workers.prediction import Prediction
+from paceline_workers.prediction import PredictionMatcher
 from paceline_workers.requests import Commit, Logprobs, Request
 
 
@@ -66,7 +66,7 @@ class Completion:
     ) -> None:
         self.index, self.request, self.account = index, request, Account(request)
         self.reasoning_tokens = 0
-        self.prediction = Prediction(request.prediction) if request.prediction else None
+        self.prediction = PredictionMatcher(request.prediction) if request.prediction else None
         self._commits, self._tokenizer = commits, tokenizer
         self._options, self._on_end = options, on_end
         tags = TAGS if reading.tools or reading.reasoning != "no" else ()

@@ -1,74 +1,71 @@
-"""Searching a block for guesses on the device, with no wait between its depths.
+"""Searching for guesses a level at a time across a batch, with no wait between the levels.
 
-A head scores each node by its own path, and asking for them one at a time would wait once a node.
-So the device keeps a beam of the likeliest paths at each depth. A tree of the `budget` likeliest
-paths lies inside a beam that wide, and the host only has to look its nodes up.
+Asking a model for a tree's nodes one by one would cost a pass, or a wait, for each. So the search
+keeps a beam of the likeliest paths at each depth. A tree of the `budget` likeliest paths lies
+inside a beam that wide, and the host only has to look its nodes up.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline_workers.drafter.ranking import rank
-from paceline_workers.drafter.tree import NO_GUESSES, Guesses, Path
-from paceline_workers.models.dflash import DFlashModel
-from paceline_workers.models.heads import Node
+from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path
+from paceline_workers.drafter.ranking import Ranking
 
 
-class Blocks(NamedTuple):
-    """[requests], and then three of [requests, depth, ...]."""
+class Level(NamedTuple):
+    """For each node of one depth."""
 
-    anchors: Tensor
-    hidden: Tensor
     logits: Tensor
-    noise: Tensor
+    confidences: Tensor | None = None
 
 
-def best_chains(model: DFlashModel, blocks: Blocks) -> Tensor:
+class Levels(Protocol):
+    """A draft model at work on one batch."""
+
+    def expand(self, depth: int, tokens: Tensor, parents: Tensor) -> Level:
+        """What follows the nodes that hold these tokens.
+
+        `parents` are places in the last level. At depth 0 they name the requests, and the tokens
+        are their anchors.
+        """
+
+
+def best_chains(levels: Levels, ranking: Ranking, anchors: Tensor, noise: Tensor) -> Tensor:
     """[requests, depth]: the best token after each best token. No chances are worked out."""
-
-    def best(logits: Tensor, noise: Tensor) -> Tensor:
-        scores = model.backend.add_noise_to_rows(logits, noise, model.token_ids)
-        return model.tokens_of(scores.argmax(1))
-
-    previous, hidden, logits, noise = blocks
-    if not (head := model.head):
-        return best(logits.flatten(0, 1), noise.flatten(0, 1)).view(len(previous), -1)
-    state, tokens = head.start.expand(len(previous), -1).contiguous(), []
-    for depth in range(hidden.shape[1]):
-        node = Node(depth, previous, hidden[:, depth].contiguous(), logits[:, depth].contiguous())
-        corrected, state = head.correct(node, state)
-        tokens.append(previous := best(corrected, noise[:, depth]))
-    return torch.stack(tokens, dim=1)
+    chosen, parents = [anchors], torch.arange(len(anchors), device=anchors.device)
+    for depth in range(noise.shape[1]):
+        logits = levels.expand(depth, chosen[-1], parents).logits
+        chosen.append(ranking.best(logits, noise[:, depth]))
+    return torch.stack(chosen[1:], dim=1)
 
 
-def search(model: DFlashModel, blocks: Blocks, width: int, beam: int) -> Sequence[Tensor]:
-    """The arguments of `Beam`, each with a leading dimension of requests."""
-    (anchors, *by_depth), count = blocks, len(blocks.anchors)
-    if not (head := model.head):
-        ranked = rank(model, blocks.logits.flatten(0, 1), blocks.noise.flatten(0, 1), width)
-        return [x.view(count, -1, 1, x.shape[1]) for x in ranked]
+def search(
+    levels: Levels, ranking: Ranking, anchors: Tensor, noise: Tensor, width: int, beam: int
+) -> Sequence[Tensor]:
+    """The arguments of `Beam`, for every request. `noise` is [requests, depth, words]."""
+    count, device = len(anchors), anchors.device
     # At the root the beam is copies of the anchor, of which only the first can be reached.
-    previous = anchors.repeat_interleave(beam)
-    state = head.start.expand(count * beam, -1).contiguous()
-    reach = torch.zeros(count, beam, dtype=torch.float64, device=anchors.device)
+    requests = parents = torch.arange(count * beam, device=device) // beam
+    previous, reach = (
+        anchors[requests],
+        torch.zeros(count, beam, dtype=torch.float64, device=device),
+    )
     reach[:, 0].fill_(1)
-    levels = []
-    for depth in range(blocks.hidden.shape[1]):
-        hidden, logits, noise = (x[:, depth].repeat_interleave(beam, dim=0) for x in by_depth)
-        node = Node(depth, previous, hidden, logits)
-        logits, state = head.correct(node, state)
-        tokens, chances = (x.view(count, beam, -1) for x in rank(model, logits, noise, width))
+    found = []
+    for depth in range(noise.shape[1]):
+        logits, confidences = levels.expand(depth, previous, parents)
+        guesses = ranking.top(logits, noise[requests, depth], width)
+        tokens, chances = (x.view(count, beam, -1) for x in guesses)
         reach, kept = (reach[..., None] * chances).flatten(1).topk(beam)
-        confidences = [head.confidence(node).view(count, beam)] if head.confident else []
-        levels.append((tokens, chances, kept, *confidences))
-        parents = (kept // tokens.shape[2])[..., None]
-        state = state.view(count, beam, -1).take_along_dim(parents, dim=1).flatten(0, 1)
+        said = [] if confidences is None else [confidences.view(count, beam)]
+        found.append((tokens, chances, kept, *said))
+        parents = requests * beam + kept.flatten() // tokens.shape[2]
         previous = tokens.flatten(1).gather(1, kept).flatten()
-    return [torch.stack(field, dim=1) for field in zip(*levels, strict=True)]
+    return [torch.stack(field, dim=1) for field in zip(*found, strict=True)]
 
 
 class Beam:

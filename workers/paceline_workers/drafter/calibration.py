@@ -7,7 +7,7 @@ logistic model predicts that from the best guess's probability and the confidenc
 import math
 from operator import mul
 
-from paceline_workers.drafter.tree import Guesses
+from paceline_workers.drafter.guesses import Guesses
 
 Evidence = tuple[float, float, float]
 

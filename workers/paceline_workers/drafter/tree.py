@@ -2,22 +2,9 @@
 
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import NamedTuple
 
+from paceline_workers.drafter.guesses import Guesses, Path
 from paceline_workers.link.messages import Ask, Draft
-
-Path = tuple[int, ...]
-"""The drafts between the anchor and a node."""
-
-
-class Guesses(NamedTuple):
-    """For the token after a path, the likeliest first. Nobody may change the lists."""
-
-    tokens: list[int]
-    chances: list[float]
-
-
-NO_GUESSES = Guesses([], [])
 
 Source = Callable[[Path, float], Guesses]
 """Any guess below the given chance goes unused."""

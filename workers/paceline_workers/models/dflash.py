@@ -103,10 +103,6 @@ class DFlashModel:
             sublayer(residual, layout, residual)
         return self.backend.rms_norm(residual, self._norm).view(*tokens.shape, -1)
 
-    def tokens_of(self, columns: Tensor) -> Tensor:
-        """The target's int32 ids for columns of the logits."""
-        return columns.int() if self.token_ids is None else self.token_ids[columns]
-
     def base_logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, draft vocabulary], before any head's correction."""
         logits = self._to_logits(hidden)

@@ -25,7 +25,7 @@ class Vocabulary(NamedTuple):
     """Each target token's column in the draft vocabulary, or one past the last."""
 
 
-class Prediction(NamedTuple):
+class HeadOutput(NamedTuple):
     """All but the confidence are [blocks, rows, draft vocabulary]."""
 
     logits: Tensor
@@ -35,8 +35,8 @@ class Prediction(NamedTuple):
 
 
 class NoHead(nn.Module):
-    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> Prediction:
-        return Prediction(hidden @ words.head.T)
+    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> HeadOutput:
+        return HeadOutput(hidden @ words.head.T)
 
     def matrices(self) -> list[nn.Module]:
         """The hidden-to-hidden parts, which suit Muon."""
@@ -60,11 +60,11 @@ class MarkovHead(NoHead):
         self.own_out = nn.Parameter(torch.zeros(drafted, rank))
         self.confidence = nn.Linear(width + rank, 1)
 
-    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> Prediction:
+    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> HeadOutput:
         message = self._rows(previous, words)
         logits = (hidden + self.out_of(message)) @ words.head.T + message @ self.own_out.T
         seen = torch.cat([hidden, message], dim=-1).detach()
-        return Prediction(logits, self.confidence(seen).squeeze(-1))
+        return HeadOutput(logits, self.confidence(seen).squeeze(-1))
 
     def matrices(self) -> list[nn.Module]:
         return [self.into, self.out_of]
@@ -94,11 +94,11 @@ class DominoHead(NoHead):
         self.out_of = matrix(inner, width, gain=0.01)
         self.own_out = nn.Parameter(torch.zeros(drafted, inner))
 
-    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> Prediction:
+    def forward(self, hidden: Tensor, previous: Tensor, words: Vocabulary) -> HeadOutput:
         states, _ = self.gru(words.embedding[previous] * self._scale)
         inner = functional.silu(self.mix(torch.cat([hidden, states], dim=-1)))
         base = hidden @ words.head.T
-        return Prediction(base + inner @ self._table(words).T, base_logits=base)
+        return HeadOutput(base + inner @ self._table(words).T, base_logits=base)
 
     def matrices(self) -> list[nn.Module]:
         return [self.gru, self.mix, self.out_of]

@@ -10,7 +10,7 @@ from paceline_workers.checkpoints.drafters import DrafterConfig
 from paceline_workers.checkpoints.stack import EMBEDDING, FINAL_NORM, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.rope import rope_angles
-from paceline_workers.training.heads import Prediction, Vocabulary, matrix, trainable_head
+from paceline_workers.training.heads import HeadOutput, Vocabulary, matrix, trainable_head
 
 
 class _Layer(nn.Module):
@@ -104,7 +104,7 @@ class Student(nn.Module):
         self.norm.weight.data = 0.3 * self.teacher_norm
         self.correction = trainable_head(config.head, self._words)
 
-    def forward(self, features: Tensor, anchors: Tensor, previous: Tensor) -> Prediction:
+    def forward(self, features: Tensor, anchors: Tensor, previous: Tensor) -> HeadOutput:
         """Every draft of several blocks.
 
         `anchors` holds each block's position, and `previous` the true token before each draft.
@@ -127,7 +127,7 @@ class Student(nn.Module):
         for layer in self.layers:
             x = layer(x, context, self.angles[every], visible)
         hidden = self.norm(x).view(blocks, rows, -1)
-        prediction: Prediction = self.correction(hidden, previous, self._words)
+        prediction: HeadOutput = self.correction(hidden, previous, self._words)
         return prediction
 
     def teacher_logits(self, features: Tensor) -> Tensor:

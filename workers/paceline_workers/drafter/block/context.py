@@ -1,37 +1,27 @@
 """A block drafter's cache: each request's features, as keys and values in pages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.layout import PAGE_SIZE, Segment, chain
 from paceline_kernels.transfers import upload
+from paceline_workers.drafter.proposer import Context
 from paceline_workers.models.dflash import DFlashModel
-from paceline_workers.paging import PagePool, Pages, no_pages
-from paceline_workers.prefixes import PrefixKeys
-
-
-@dataclass(eq=False)
-class Context:
-    pages: Pages = field(default_factory=no_pages)
-    length: int = 0
-    whole: bool = True
-    """False once a position did not fit. Such a context is never read again."""
-    keys: PrefixKeys = field(default_factory=PrefixKeys)
+from paceline_workers.paging import PagePool
 
 
 class ContextCache:
     def __init__(
         self, model: DFlashModel, store: Callable[[Tensor, Sequence[Segment]], None]
     ) -> None:
-        self.pool = PagePool(model.pages)
+        self.pool, self.vocab_size = PagePool(model.pages), model.config.vocab_size
         self.feature_width = len(model.config.taps) * model.config.stack.hidden_size
         self._model, self._store = model, store
 
     def extend(self, additions: Sequence[tuple[Context, int]], pieces: Sequence[Tensor]) -> None:
-        """Give each context its number of the pieces' rows, with room for a block after them."""
+        """In one pass, and with room for a block after each context."""
         segments, stored, first, model = [], [], 0, self._model
         for context, rows in additions:
             start, needed = context.length, context.length + rows + model.config.block_size
@@ -56,7 +46,6 @@ class ContextCache:
                 self.pool.publish(context.pages, context.keys, pages)
 
     def reuse(self, context: Context, limit: int) -> int:
-        """Start a new context from cached pages. Returns its length."""
         if context.whole and not context.pages:
             keys = context.keys[: max(limit, 0) // PAGE_SIZE]
             self.pool.share(context.pages, keys[: self.pool.known(keys)])

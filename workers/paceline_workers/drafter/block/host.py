@@ -7,9 +7,12 @@ from torch import Tensor
 
 from paceline_kernels.layout import Layout, Segment
 from paceline_kernels.noise import noise_rows
-from paceline_workers.drafter.context import ContextCache
-from paceline_workers.drafter.ranking import Guesser, Wanted, rank
-from paceline_workers.drafter.tree import NO_GUESSES, Guesses, Path
+from paceline_workers.drafter.block.context import ContextCache
+from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path
+from paceline_workers.drafter.proposer import Guesser, Wanted
+from paceline_workers.drafter.ranking import Ranking
+from paceline_workers.link.futures import FutureTokens
+from paceline_workers.link.messages import Draft
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.heads import Head, Node
 
@@ -19,9 +22,11 @@ class BlockDrafter:
         self.model, self.contexts = model, ContextCache(model, self._store)
 
     def warm_up(self) -> None:
-        """Do now what would otherwise delay the first drafts."""
+        pass
 
-    def run(self, requests: Sequence[Wanted]) -> Sequence[Guesser]:
+    def propose(
+        self, requests: Sequence[Wanted], futures: FutureTokens | None = None
+    ) -> Sequence[Guesser | Draft]:
         """One pass over a block for each context and its anchor."""
         config = self.model.config
         segments = [request.block(config.block_size) for request in requests]
@@ -79,5 +84,6 @@ class Block:
 
     def _rank(self, logits: Tensor, depth: int) -> Guesses:
         noise = noise_rows(self._request.noise([depth]))
-        tokens, chances = rank(self._model, logits, noise, self._request.width)
+        ranking = Ranking(self._model.backend, self._model.token_ids)
+        tokens, chances = ranking.top(logits, noise, self._request.width)
         return Guesses(tokens.tolist()[0], chances.tolist()[0])

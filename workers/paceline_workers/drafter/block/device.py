@@ -12,10 +12,11 @@ from paceline_kernels.graphs import ROW_BUCKETS, Graphs, bucket, power_of_two
 from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain, pages_for
 from paceline_kernels.noise import NOISE_WORDS
 from paceline_kernels.transfers import Download, load, upload, words
-from paceline_workers.drafter.beam import Beam, Blocks, best_chains, search
-from paceline_workers.drafter.block import BlockDrafter
-from paceline_workers.drafter.context import Context
-from paceline_workers.drafter.ranking import MIN_GUESSES, Guesser, Wanted
+from paceline_workers.drafter.beam import Beam, best_chains, search
+from paceline_workers.drafter.block.host import BlockDrafter
+from paceline_workers.drafter.block.levels import HeadLevels
+from paceline_workers.drafter.proposer import MIN_GUESSES, Context, Guesser, Wanted
+from paceline_workers.drafter.ranking import Ranking
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import Draft
 from paceline_workers.models.dflash import DFlashModel
@@ -72,7 +73,12 @@ class DeviceDrafter(BlockDrafter):
             self.contexts.extend([(context, rows)], [features])
             self.contexts.release(context)
 
-    def run(self, requests: Sequence[Wanted]) -> Sequence[Guesser]:
+    def propose(
+        self, requests: Sequence[Wanted], futures: FutureTokens | None = None
+    ) -> Sequence[Guesser | Draft]:
+        return self._hand_over(requests, futures) if futures else self._beams(requests)
+
+    def _beams(self, requests: Sequence[Wanted]) -> list[Beam]:
         """With a head, chains get a pass of their own, in which no beam is searched."""
         head = self.model.head
         trees = [at for at, each in enumerate(requests) if each.ask.branching or not head]
@@ -91,7 +97,7 @@ class DeviceDrafter(BlockDrafter):
         beams = dict(zip(trees + chains, found, strict=True))
         return [Beam(request.width, *beams[at]) for at, request in enumerate(requests)]
 
-    def hand_over(self, requests: Sequence[Wanted], futures: FutureTokens) -> list[Draft]:
+    def _hand_over(self, requests: Sequence[Wanted], futures: FutureTokens) -> list[Draft]:
         """Chains of future tokens, with no wait. The host sees no chances, so none is priced."""
         depth, starts = self.model.config.num_drafts, list[int]()
         for (tokens,) in self._passes(requests, _BEST_CHAIN):
@@ -144,9 +150,20 @@ class DeviceDrafter(BlockDrafter):
         shape = Shape(count * config.block_size, count, config.block_size)
         hidden = model.forward(anchors, StaticLayout(packed, shape, self._table_width))
         hidden = hidden[:, config.first_row :].contiguous()
-        logits = model.base_logits(hidden.flatten(0, 1)).unflatten(0, (count, -1))
-        blocks = Blocks(anchors, hidden, logits, noise.view(count, -1, NOISE_WORDS))
-        return search(model, blocks, *kind) if kind.width else [best_chains(model, blocks)]
+        logits, noise = model.base_logits(hidden.flatten(0, 1)), noise.view(-1, NOISE_WORDS)
+        ranking = Ranking(model.backend, model.token_ids)
+        if model.head:
+            by_depth, noise = (x.unflatten(0, (count, -1)) for x in (logits, noise))
+            levels = HeadLevels(model.head, hidden, by_depth, confident=bool(kind.width))
+            if kind.width:
+                return search(levels, ranking, anchors, noise, *kind)
+            return [best_chains(levels, ranking, anchors, noise)]
+        # No level depends on the one before, so all are ranked at once.
+        if kind.width:
+            return [
+                x.view(count, -1, 1, x.shape[1]) for x in ranking.top(logits, noise, kind.width)
+            ]
+        return [ranking.best(logits, noise).view(count, -1)]
 
     def _store(self, features: Tensor, segments: Sequence[Segment]) -> None:
         device, rows = self.model.backend.device, bucket(features.shape[0])

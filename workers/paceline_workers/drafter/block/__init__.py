@@ -1,0 +1,1 @@
+"""Block drafters (DFlash and its heirs): one pass guesses a whole block of tokens."""

@@ -1,0 +1,39 @@
+"""Which proposer runs each kind of drafter checkpoint."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from paceline_kernels.reference import Backend, Embedding, Linear
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.drafter.block.device import DeviceDrafter
+from paceline_workers.drafter.block.host import BlockDrafter
+from paceline_workers.drafter.proposer import Proposer
+from paceline_workers.models.dflash import DFlashModel
+
+
+class Parts(NamedTuple):
+    """What the loader has worked out for a proposer."""
+
+    checkpoint: DrafterCheckpoint
+    target: TargetCheckpoint
+    backend: Backend
+    positions: int
+    pages: int
+    embed: Embedding | None
+    head: Linear | None
+    """A colocated target's own, where they can be shared."""
+    graphs: bool
+    max_rows: int
+
+
+def _block(parts: Parts) -> Proposer:
+    model = DFlashModel(*parts[:7])
+    if parts.backend.asynchronous:
+        return DeviceDrafter(model, parts.graphs, parts.max_rows)
+    return BlockDrafter(model)
+
+
+PROPOSERS: dict[type[DrafterConfig], Callable[[Parts], Proposer]] = {
+    DrafterConfig: _block,
+}
