@@ -28,5 +28,10 @@ def test_gpu_check_needs_no_serving_library():
 
 
 def test_nothing_imports_ray_before_it_is_confined():
-    modules = ("paceline.cli", "paceline.local", "paceline.training", "paceline.deployments.launch")
+    modules = (
+        "paceline.cli",
+        "paceline.serving.local",
+        "paceline.commands.support.training",
+        "paceline.deployments.launch",
+    )
     assert "ray" not in imported_with(*modules)

@@ -17,14 +17,14 @@ import psutil
 import typer
 from rich.console import Console
 
-from paceline.bench.clients import Client, Sample, http_client, local_client
-from paceline.bench.runs import Entrant, measure, parse_modes, warm_up
-from paceline.bench.summary import Run
-from paceline.bench.tables import latencies, speeds
-from paceline.commands.shared import whole_numbers
+from paceline.commands.support.bench.clients import Client, Sample, http_client, local_client
+from paceline.commands.support.bench.runs import Entrant, measure, parse_modes, warm_up
+from paceline.commands.support.bench.summary import Run
+from paceline.commands.support.bench.tables import latencies, speeds
+from paceline.commands.support.options import whole_numbers
+from paceline.commands.support.prompts import Prompt, read_prompts
 from paceline.config import Settings
-from paceline.frontend.options import Options
-from paceline.prompts import Prompt, read_prompts
+from paceline.frontend.request.options import Options
 
 _FIRST_PORT = 23_400
 _START_SECONDS = 300

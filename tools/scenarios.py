@@ -13,11 +13,11 @@ from statistics import median
 from typing import Any
 
 from paceline.config import Settings
-from paceline.frontend.account import Account
-from paceline.frontend.chat import Chat
 from paceline.frontend.frontend import Frontend
-from paceline.frontend.options import Options
-from paceline.local import local_frontend
+from paceline.frontend.reply.account import Account
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.options import Options
+from paceline.serving.local import local_frontend
 
 _CITIES = ["Oslo", "Lima", "Cairo", "Hanoi", "Perth", "Quito", "Turin", "Dakar", "Kyoto", "Boston"]
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}

@@ -10,11 +10,12 @@ from ray.serve.context import _get_global_client
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.drafter import Drafter
 from paceline.deployments.ingress import Ingress
-from paceline.deployments.placement import gpu_shares, placed
 from paceline.deployments.router import Router
+from paceline.deployments.serve_config import IMPORT_PATH, pool_sizes
 from paceline.deployments.target import Target
-from paceline.models import Models, local_gpus, resolve_models
-from paceline.serve_config import IMPORT_PATH, pool_sizes
+from paceline.frontend.preflight import resolve_models
+from paceline.loading.models import Models, local_gpus
+from paceline.loading.placement import gpu_shares, placed
 
 # Admission is the target's own, so that a full queue is a quick 429. Serve must never queue first.
 _UNLIMITED = 100_000

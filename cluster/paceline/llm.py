@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline.config import ENGINE_SETTINGS, read_settings
-from paceline.frontend.chat import Chat
-from paceline.frontend.options import MAX_TOP_LOGPROBS, Options
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.options import MAX_TOP_LOGPROBS, Options
 from paceline.outputs import RequestOutput, request_output
 from paceline_workers.errors import PacelineError, describe
 
 if TYPE_CHECKING:
-    from paceline.frontend.answer import Answer
+    from paceline.frontend.reply.answer import Answer
 
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -45,7 +45,7 @@ class LLM:
     """A target and its drafter. `settings` are those that concern the engines."""
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
-        from paceline.local import local_frontend
+        from paceline.serving.local import local_frontend
 
         read = read_settings({"model": model and str(model)} | settings)
         if cluster := settings.keys() - set(ENGINE_SETTINGS):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from paceline.frontend.syntax import Call
+from paceline.frontend.reply.syntax import Call
 from paceline_workers.requests import Logprobs
 
 if TYPE_CHECKING:
-    from paceline.frontend.answer import Answer
-    from paceline.frontend.completion import Delta
+    from paceline.frontend.reply.answer import Answer
+    from paceline.frontend.reply.completion import Delta
 
 
 @dataclass(frozen=True)

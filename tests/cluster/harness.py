@@ -13,14 +13,14 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.config import Settings
-from paceline.engines import load_colocated
-from paceline.frontend.chat import Chat
 from paceline.frontend.frontend import Frontend
+from paceline.frontend.preflight import resolve_models
+from paceline.frontend.request.chat import Chat
 from paceline.http.api import create_app
-from paceline.metrics import IngressMetrics, drafter_metrics
-from paceline.models import resolve_models
+from paceline.loading.engines import load_colocated
 from paceline.router.router import Replica, plan_load
-from paceline.service import TargetService
+from paceline.serving.metrics import IngressMetrics, drafter_metrics
+from paceline.serving.service import TargetService
 from paceline_workers.link.local import LocalLink
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paceline.config import Settings
 from paceline.frontend.frontend import Frontend
-from paceline.models import resolve_models
+from paceline.frontend.preflight import resolve_models
 from tests.cluster.harness import Api
 from tests.end_to_end.cluster import Cluster, free_port
 from tests.support import ROOT

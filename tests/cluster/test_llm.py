@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from paceline import LLM, PacelineError, SamplingParams
 from paceline.cli import app
 from paceline.config import Settings
-from paceline.models import resolve_models
+from paceline.frontend.preflight import resolve_models
 from tests.cluster.scripted import HELLO, TEMPLATES, Scripted
 from tests.support import DSPARK, GREEDY, PROMPT, TINY
 

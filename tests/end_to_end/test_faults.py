@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from paceline.config import Settings
-from paceline.serve_config import serve_config
+from paceline.deployments.serve_config import serve_config
 from tests.cluster.fan_out import FAN_OUTS, check_fan_outs, choices
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster

@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from paceline_workers.target.steering import Steering
+
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Mode, Plan, Request, Sampling
 from paceline_workers.target.engine import TargetEngine
-from paceline_workers.target.steering import Steering
 
 QWEN_SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 

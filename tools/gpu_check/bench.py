@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from paceline.sizing import stored_bytes
+from paceline.loading.sizing import stored_bytes
 from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_workers.checkpoints.stack import EMBEDDING
 from paceline_workers.checkpoints.weights import Weights

@@ -5,10 +5,10 @@ from itertools import count, islice, product
 from string import ascii_letters
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from paceline_workers.target.steering import Steering
 
 from paceline_workers.requests import Request
 from paceline_workers.target.grammar import Grammar
-from paceline_workers.target.steering import Steering
 
 
 class _Letters:

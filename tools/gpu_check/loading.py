@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import torch
 
-from paceline.models import Models
+from paceline.loading.models import Models
 from paceline_kernels.quantized import Matrix, Quantized
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides
 from paceline_workers.checkpoints.formats import Maker, weights_in

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from paceline.config import Settings
-from paceline.deployments.placement import gpu_shares
-from paceline.engines import load_colocated, load_drafter, load_target
-from paceline.models import Models
+from paceline.loading.engines import load_colocated, load_drafter, load_target
+from paceline.loading.models import Models
+from paceline.loading.placement import gpu_shares
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link

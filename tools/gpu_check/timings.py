@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from paceline.capacity import NoRoom
 from paceline.config import Settings
+from paceline.loading.capacity import NoRoom
 from paceline_kernels.layout import PAGE_SIZE
 from paceline_workers.target import peer
 from paceline_workers.target.costs import measure_step_costs

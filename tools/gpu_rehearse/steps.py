@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from paceline.config import Settings
-from paceline.engines import load_colocated
+from paceline.loading.engines import load_colocated
 from paceline_kernels.layout import pages_for
 from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine

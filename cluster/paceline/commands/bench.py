@@ -12,19 +12,19 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from paceline.bench.clients import Client, http_client, local_client
-from paceline.bench.runs import Entrant, measure, parse_modes, warm_up
-from paceline.bench.summary import Run
-from paceline.bench.tables import latencies, speeds
-from paceline.commands.shared import (
+from paceline.commands.support.bench.clients import Client, http_client, local_client
+from paceline.commands.support.bench.runs import Entrant, measure, parse_modes, warm_up
+from paceline.commands.support.bench.summary import Run
+from paceline.commands.support.bench.tables import latencies, speeds
+from paceline.commands.support.options import (
     check_writable,
     progress_bar,
     whole_numbers,
     with_settings,
 )
+from paceline.commands.support.prompts import BUILT_IN, Prompt, read_prompts
 from paceline.config import API_KEY_VARIABLE, ENGINE_SETTINGS, Settings
-from paceline.frontend.options import Options, Speculation
-from paceline.prompts import BUILT_IN, Prompt, read_prompts
+from paceline.frontend.request.options import Options, Speculation
 from paceline_workers.errors import PacelineError
 
 
@@ -88,7 +88,7 @@ def bench(
     if json_file:
         json_file.write_text(json.dumps({"runs": [asdict(run) for run in runs]}, indent=2) + "\n")
     if plot:
-        from paceline.bench.plots import draw
+        from paceline.commands.support.bench.plots import draw
 
         draw(runs, plot)
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from paceline.client import connect
-from paceline.commands.shared import printable
+from paceline.commands.support.client import connect
+from paceline.commands.support.options import printable
 from paceline.config import API_KEY_VARIABLE
-from paceline.frontend.fields import Json
-from paceline.frontend.options import Common, SpeculationMode
+from paceline.frontend.request.fields import Json
+from paceline.frontend.request.options import Common, SpeculationMode
 from paceline_workers.errors import PacelineError
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from paceline.commands.shared import check_gguf_output, with_settings
+from paceline.commands.support.inspection import check_values
+from paceline.commands.support.options import check_gguf_output, with_settings
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline.inspection import check_values
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError

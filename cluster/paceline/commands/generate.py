@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from paceline.commands.shared import printable, whole_numbers, with_settings
+from paceline.commands.support.options import printable, whole_numbers, with_settings
 from paceline.config import ENGINE_SETTINGS, Settings
-from paceline.frontend.chat import Chat
-from paceline.frontend.options import Options, SpeculationMode
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.options import Options, SpeculationMode
 from paceline_workers.errors import PacelineError
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ async def _generate(
 ) -> None:
     from paceline.http.dialects.completions import TextReply
     from paceline.http.dialects.openai import StreamOptions
-    from paceline.local import local_frontend
+    from paceline.serving.local import local_frontend
 
     async with local_frontend(settings, routed=not options.speculation.wish.fixed) as frontend:
         chat = (

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from paceline.commands.shared import with_settings
+from paceline.commands.support.inspection import check_values, describe_drafter, describe_target
+from paceline.commands.support.options import with_settings
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline.inspection import check_values, describe_drafter, describe_target
 from paceline_workers.checkpoints.drafters import Overrides, is_drafter, open_drafter
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.targets import open_target

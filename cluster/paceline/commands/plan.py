@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.commands.shared import with_settings
+from paceline.commands.support.options import with_settings
 from paceline.config import ENGINE_SETTINGS, Settings
-from paceline.models import local_gpus
+from paceline.loading.models import local_gpus
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:
-    from paceline.planning import Plan
+    from paceline.loading.planning import Plan
 
 _USUAL_CARD = 24 * 2**30
 _TAKE_NO_MEMORY = ("chat_template", "attention_backend", "deterministic", "cpu_threads")
@@ -38,8 +38,8 @@ def plan(
     """Say whether a model and its drafter fit given cards. Only their config.json is needed."""
     if gpu_memory is not None and not 0 < gpu_memory < 2**20:
         raise PacelineError(f"--gpu-memory is in GiB, as in 24, and cannot be {gpu_memory:g}")
-    from paceline.described import describe_models
-    from paceline.planning import Setup
+    from paceline.loading.described import describe_models
+    from paceline.loading.planning import Setup
 
     cards = [int(gpu_memory * 2**30)] if gpu_memory else local_gpus()
     gpus = gpus or max(len(cards), settings.targets * settings.tensor_parallel_size)

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 import yaml
 
-from paceline.commands.shared import with_settings
+from paceline.commands.support.options import with_settings
 from paceline.config import API_KEY_VARIABLE, Settings
-from paceline.serve_config import serve_config
+from paceline.deployments.serve_config import serve_config
 from paceline_workers.errors import PacelineError
 
 _OPTIONS = [name for name in Settings.model_fields if name != "model"]

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from paceline.commands.shared import check_gguf_output, progress_bar, with_settings
+from paceline.commands.support.options import check_gguf_output, progress_bar, with_settings
+from paceline.commands.support.prompts import read_prompts
 from paceline.config import Settings
-from paceline.prompts import read_prompts
 from paceline_workers.errors import PacelineError
 from paceline_workers.training.recipe import HeadKind, Recipe
 
@@ -56,7 +56,7 @@ def train(
     check_gguf_output(out)
     recipe = Recipe(max_tokens, epochs, layers, block_size, draft_vocab_size, head)
 
-    from paceline.training import TrainingRun
+    from paceline.commands.support.training import TrainingRun
 
     work = out.with_name(f"{out.name}.work")
     run = TrainingRun(settings, texts, recipe, work)

@@ -12,7 +12,7 @@ from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDepl
 
 from paceline.config import Settings, read_settings, unknown
 from paceline.deployments.loopback import LOOPBACK
-from paceline.serve_config import DELAYS, IMPORT_PATH, POLICY, SIZES, pool_sizes
+from paceline.deployments.serve_config import DELAYS, IMPORT_PATH, POLICY, SIZES, pool_sizes
 from paceline_workers.errors import PacelineError, describe
 
 _MAX_BYTES = 2**20

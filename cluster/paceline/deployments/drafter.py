@@ -11,9 +11,9 @@ from paceline.config import Settings
 from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, call
 from paceline.deployments.replica import describe, gpu_ids, prepare
 from paceline.deployments.scaling import LOAD
-from paceline.metrics import drafter_metrics
-from paceline.models import Models
+from paceline.loading.models import Models
 from paceline.router.router import HEARTBEAT_SECONDS
+from paceline.serving.metrics import drafter_metrics
 from paceline_workers.link.lease import Lease
 
 
@@ -23,7 +23,7 @@ class Drafter:
     ) -> None:
         prepare()
         # Here, so that the processes that only bind this class never load torch.
-        from paceline.engines import load_drafter
+        from paceline.loading.engines import load_drafter
         from paceline_workers.link.server import DraftServer
 
         engine = load_drafter(settings, models, gpu_share)

@@ -22,15 +22,15 @@ from paceline.deployments.health import ClusterView
 from paceline.deployments.replica import describe, prepare
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Overloaded, Unavailable
-from paceline.failover import Alive, with_failover
-from paceline.frontend.account import Account
 from paceline.frontend.frontend import Frontend
+from paceline.frontend.reply.account import Account
 from paceline.http.access import warn_if_open
 from paceline.http.api import create_app
-from paceline.metrics import IngressMetrics
-from paceline.models import Models
+from paceline.loading.models import Models
 from paceline.router.policy import Wish
 from paceline.router.router import Replica
+from paceline.serving.failover import Alive, with_failover
+from paceline.serving.metrics import IngressMetrics
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
 

@@ -16,9 +16,10 @@ import psutil
 
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
-from paceline.deployments.placement import check_gpus
-from paceline.models import Models, local_gpus, resolve_models, split_drafter
-from paceline.serve_config import APPLICATION
+from paceline.deployments.serve_config import APPLICATION
+from paceline.frontend.preflight import resolve_models
+from paceline.loading.models import Models, local_gpus, split_drafter
+from paceline.loading.placement import check_gpus
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:

@@ -29,7 +29,7 @@ class Rank:
 
     def follow(self, rank: int, folder: Path, cards: list[str]) -> None:
         _show(cards, rank)
-        from paceline.engines import follow_target
+        from paceline.loading.engines import follow_target
 
         follow_target(rank, folder, card=rank)
 

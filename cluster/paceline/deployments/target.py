@@ -13,10 +13,10 @@ from paceline.deployments.ranks import Ranks
 from paceline.deployments.replica import describe, prepare, replica_id
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Unavailable
-from paceline.failover import KEEP_ALIVE_SECONDS, Alive
-from paceline.models import Models
+from paceline.loading.models import Models
 from paceline.router.policy import Wish
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
+from paceline.serving.failover import KEEP_ALIVE_SECONDS, Alive
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
 
@@ -39,8 +39,8 @@ class Target:
         await ranks.share_cards()
         # Here, so that the processes that only bind this class never load torch.
         from paceline.deployments.leases import Leases
-        from paceline.engines import load_colocated, load_target
-        from paceline.service import TargetService
+        from paceline.loading.engines import load_colocated, load_target
+        from paceline.serving.service import TargetService
         from paceline_workers.link.local import LocalLink
 
         self._router = router

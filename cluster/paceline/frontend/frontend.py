@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
 from paceline.errors import UnknownModel
-from paceline.frontend.account import Account
-from paceline.frontend.answer import Answer
-from paceline.frontend.chat import Chat
-from paceline.frontend.completion import Completion
-from paceline.frontend.defaults import read_defaults
-from paceline.frontend.grammar import needs_grammar, reply_grammar
-from paceline.frontend.options import Options
-from paceline.frontend.prompter import Prompt, Prompter
-from paceline.frontend.syntax import END_THINK, THINK, Reading
-from paceline.models import Models
+from paceline.frontend.grammar.build import needs_grammar, reply_grammar
+from paceline.frontend.prompt.prompter import Prompt, Prompter
+from paceline.frontend.reply.account import Account
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Completion
+from paceline.frontend.reply.syntax import END_THINK, THINK, Reading
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.defaults import read_defaults
+from paceline.frontend.request.options import Options
+from paceline.loading.models import Models
 from paceline.router.policy import Wish
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.targets import read_target_config

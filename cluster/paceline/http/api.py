@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from paceline.frontend.fields import Json
 from paceline.frontend.frontend import Frontend
+from paceline.frontend.request.fields import Json
 from paceline.http import schemas
 from paceline.http.access import RequireKey
 from paceline.http.dialects import Body

@@ -5,7 +5,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
 from paceline.errors import Overloaded, TooLarge, Unavailable, UnknownModel
-from paceline.frontend.fields import Json
+from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
 _MAX_MESSAGE = 1000  # Messages may quote what the client sent.

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from paceline.frontend.fields import Fields, Json
+from paceline.frontend.request.fields import Fields, Json
 from paceline.http.schemas import Failure
 
 _PLACE = "#/components/schemas/{model}"

@@ -8,11 +8,11 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import PlainTextResponse, Response
 
 from paceline.errors import Unavailable
-from paceline.frontend.fields import Json
+from paceline.frontend.request.fields import Json
 from paceline.http import schemas
 from paceline.http.openapi import described
-from paceline.metrics import render
 from paceline.router.router import Replica, Role
+from paceline.serving.metrics import render
 
 _POOLS = {"target": "targets", "drafter": "drafters", "ingress": "ingresses", "router": "routers"}
 

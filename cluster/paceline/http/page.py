@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from starlette.responses import FileResponse
 
-_FOLDER = Path(__file__).parent.parent / "page"
+_FOLDER = Path(__file__).parent / "static"
 PAGE_FILES = {"/": _FOLDER / "index.html"} | {
     f"/page/{path.name}": path for path in _FOLDER.iterdir() if path.suffix != ".html"
 }

@@ -4,7 +4,7 @@ import pydantic_core
 from starlette.requests import Request
 
 from paceline.errors import TooLarge
-from paceline.frontend.fields import Json
+from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
 MAX_BODY_BYTES = 8 * 2**20

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from paceline.frontend.fields import Json
+from paceline.frontend.request.fields import Json
 
 
 class Fault(BaseModel):

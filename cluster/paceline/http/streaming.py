@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Json
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.fields import Json
 from paceline.http.dialects import Reply
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import asyncio
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from paceline.frontend.chat import Chat
-from paceline.frontend.fields import Fields, Json
 from paceline.frontend.frontend import Frontend
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.fields import Fields, Json
 from paceline.http import schemas
 from paceline.http.dialects.anthropic import MessagesBody
 from paceline.http.openapi import described

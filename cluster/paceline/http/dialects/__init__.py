@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Json
 from paceline.frontend.frontend import Frontend
-from paceline.frontend.options import Common, Options
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.fields import Json
+from paceline.frontend.request.options import Common, Options
 from paceline.http.errors import describe_error
 from paceline_workers.errors import PacelineError
 

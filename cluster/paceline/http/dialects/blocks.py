@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Json
-from paceline.frontend.parser import Text
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.reply.parser import Text
+from paceline.frontend.request.fields import Json
 from paceline.http.dialects import Reply
 
 

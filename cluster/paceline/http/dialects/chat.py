@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.chat import Chat
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Json
 from paceline.frontend.frontend import Frontend
-from paceline.frontend.options import MAX_TOP_LOGPROBS
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.chat import Chat
+from paceline.frontend.request.fields import Json
+from paceline.frontend.request.options import MAX_TOP_LOGPROBS
 from paceline.http.dialects.openai import OpenAIBody, OpenAIReply, StreamOptions
 from paceline_workers.errors import PacelineError
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Json
 from paceline.frontend.frontend import Frontend
-from paceline.frontend.options import MAX_TOP_LOGPROBS
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.fields import Json
+from paceline.frontend.request.options import MAX_TOP_LOGPROBS
 from paceline.http.dialects.openai import OpenAIBody, OpenAIReply, StreamOptions
 from paceline_workers.requests import Logprobs
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Content, Fields, Json, Schema
-from paceline.frontend.options import MAX_CHOICES, Choices, Options, SchemaOrText, Source
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.fields import Content, Fields, Json, Schema
+from paceline.frontend.request.options import MAX_CHOICES, Choices, Options, SchemaOrText, Source
 from paceline.http.dialects import Body, Reply
 from paceline_workers.errors import PacelineError
 

@@ -6,11 +6,19 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from paceline.frontend.answer import Answer
-from paceline.frontend.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Effort, Function, Name, Templated
-from paceline.frontend.completion import Delta
-from paceline.frontend.fields import Content, Fields, Json, Record
 from paceline.frontend.frontend import Frontend
+from paceline.frontend.reply.answer import Answer
+from paceline.frontend.reply.completion import Delta
+from paceline.frontend.request.chat import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    Effort,
+    Function,
+    Name,
+    Templated,
+)
+from paceline.frontend.request.fields import Content, Fields, Json, Record
 from paceline.http.dialects import Body
 from paceline.http.dialects.blocks import Block, BlockReply
 from paceline.http.dialects.openai import NamedSchema

@@ -1,0 +1,58 @@
+"""From settings and prompt texts to a corpus of answers, and a trainer over it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from paceline.config import Settings
+from paceline.frontend.preflight import resolve_models
+from paceline.frontend.prompt.tokenizer import Tokenizer
+from paceline.loading.backends import cpu_threads
+from paceline.loading.engines import load_target
+from paceline_workers.checkpoints.targets import open_target
+from paceline_workers.errors import PacelineError
+from paceline_workers.training.corpus import BATCH, Corpus
+from paceline_workers.training.recipe import Recipe, requests_for, taps_for
+from paceline_workers.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingRun:
+    def __init__(
+        self, settings: Settings, texts: Sequence[str], recipe: Recipe, work: Path
+    ) -> None:
+        self._settings = settings.model_copy(update={"drafter": "none", "max_num_seqs": BATCH})
+        models = resolve_models(self._settings)
+        self._target, self._recipe = open_target(models.target), recipe
+        config = self._target.config
+        self.models = replace(models, taps=taps_for(config))
+
+        tokenizer = Tokenizer(config, models.template_options, models.chat_template)
+        chats = (tokenizer.render_chat([{"role": "user", "content": text}]) for text in texts)
+        prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
+        room = models.max_model_len - recipe.answer_tokens
+        fitting = [prompt for prompt in prompts if len(prompt) <= room]
+        too_long = f"leave no room for {recipe.answer_tokens} tokens within {models.max_model_len}"
+        if not fitting:
+            raise PacelineError(f"all the prompts {too_long}")
+        if len(fitting) < len(prompts):
+            logger.warning("Skipping %d prompts that %s", len(prompts) - len(fitting), too_long)
+        self.requests = requests_for(fitting, models.target, tokenizer.end_token_ids, recipe)
+        self._corpus = Corpus(work / "answers")
+
+    @property
+    def answered(self) -> int:
+        return sum(request in self._corpus for request in self.requests)
+
+    def generate(self) -> Iterator[int]:
+        if missing := [request for request in self.requests if request not in self._corpus]:
+            yield from self._corpus.generate(load_target(self._settings, self.models), missing)
+
+    def trainer(self) -> Trainer:
+        torch.set_num_threads(cpu_threads(self._settings))
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return Trainer(self._target, self._corpus, self.requests, self._recipe, device)

@@ -1,0 +1,1 @@
+"""From a chat or a text to tokens."""

@@ -1,0 +1,63 @@
+"""Models that are known only by their config.json, for plans and for timings on random weights."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from paceline.config import Settings
+from paceline.loading.models import Models, choose_models
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, describe_drafter
+from paceline_workers.checkpoints.formats import Maker, absent, format_named, weights_in
+from paceline_workers.checkpoints.hub import local_path, locate
+from paceline_workers.checkpoints.safetensors_files import UNINDEXED
+from paceline_workers.checkpoints.targets import (
+    TargetCheckpoint,
+    TargetConfig,
+    folder,
+    read_target_config,
+)
+from paceline_workers.errors import PacelineError
+
+
+@dataclass(frozen=True)
+class Described(Models):
+    """Weights in a local file or folder are taken as they are."""
+
+    weights: str | None = None
+    """The target's format, if not its own."""
+    make: Maker = absent
+
+    def open_target(self) -> TargetCheckpoint:
+        if _has_weights(self.target) and not self.weights:
+            return super().open_target()
+        path = _find(self.target)
+        config = read_target_config(path) if path.suffix == ".gguf" else folder.read_config(path)
+        form, layers = self.weights or folder.read_format(path), len(config.stack.layers)
+        return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
+
+    def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
+        if self.block_drafter and not _has_weights(self.block_drafter):
+            return describe_drafter(_find(self.block_drafter), target, overrides, self.make)
+        return super().open_drafter(target, overrides)
+
+
+def describe_models(
+    settings: Settings, weights: str | None = None, make: Maker = absent
+) -> Described:
+    """In place of `resolve_models`. A model may also be the path of its config.json."""
+    form = None if weights is None else format_named(weights)
+    return choose_models(settings, partial(Described, weights=form, make=make))[0]
+
+
+def _find(ref: str) -> Path:
+    if ":" in ref and not local_path(ref):
+        raise PacelineError(
+            f"{ref!r} is not an existing file or folder. For a GGUF file on the hub, name the "
+            f"model that it was made from, with --weights {ref.rpartition(':')[2]}"
+        )
+    return locate(ref, weights=False)
+
+
+def _has_weights(ref: str) -> bool:
+    path = _find(ref)
+    return path.suffix == ".gguf" or bool(local_path(ref) and any(path.glob(UNINDEXED)))

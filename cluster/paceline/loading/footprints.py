@@ -1,0 +1,93 @@
+"""What an engine takes besides its cache: its weights, and the intermediates of its steps."""
+
+import math
+from collections.abc import Collection
+
+from paceline.config import Settings
+from paceline.loading import sizing
+from paceline_kernels.layout import pages_for
+from paceline_kernels.reference import Backend
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.stack import DeltaNet, Stack
+from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.models.memory import MemoryPlan
+
+_BUFFER_BYTES = 64 * 2**20  # The inputs and outputs that both engines' graphs share.
+_MOST_BLOCKS = 256  # No more requests than this draft in one step.
+
+
+def chunk_rows(settings: Settings, backend: Backend) -> int:
+    return settings.max_num_batched_tokens or (2048 if sizing.on_gpu(backend) else 192)
+
+
+class TargetFootprint:
+    def __init__(
+        self, settings: Settings, checkpoint: TargetCheckpoint, backend: Backend, taps: int
+    ) -> None:
+        self.stack, self.itemsize = checkpoint.config.stack, backend.dtype.itemsize
+        self.weights = sizing.target_bytes(checkpoint, backend)
+        self.feature_bytes = taps * self.stack.hidden_size * self.itemsize
+        """Of one position."""
+        self._vocab_size, self._chunk = checkpoint.config.vocab_size, chunk_rows(settings, backend)
+        self._graphs = not settings.enforce_eager
+
+    def needs(self, graph_rows: int, seats: int) -> dict[str, int]:
+        """Graphs share one pool of memory, apart from that of other steps."""
+        result_bytes = self.feature_bytes + self.stack.hidden_size * self.itemsize
+
+        def step(rows: int, held_rows: int) -> int:
+            logits = graph_rows * self._vocab_size
+            own = _step_bytes(self.stack, self.itemsize, rows, logits, held_rows)
+            return own + 2 * rows * result_bytes
+
+        tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + seats
+        needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}
+        if self._graphs:
+            needs["graphs"] = step(graph_rows, graph_rows) + _BUFFER_BYTES
+        return needs
+
+
+class DrafterFootprint:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: DrafterCheckpoint,
+        target: TargetCheckpoint,
+        backend: Backend,
+        lent: Collection[str] = (),
+    ) -> None:
+        self._config, weights = checkpoint.config, checkpoint.weights
+        self.stack, self._itemsize = self._config.stack, backend.dtype.itemsize
+        self.weights = sizing.drafter_bytes(checkpoint, target, backend, lent)
+        self.page_bytes = MemoryPlan(self.stack, positions=0).page_bytes(self._itemsize)
+        blocks = min(settings.max_num_seqs, _MOST_BLOCKS)
+        self.block_pages = blocks * pages_for(self._config.block_size)
+        """For a block after each request's context. They count as part of its step."""
+        self._drafted = weights.size("d2t", 0) if "d2t" in weights else target.config.vocab_size
+
+    def needs(self, graph_rows: int) -> dict[str, int]:
+        rows, copies = max(graph_rows, self._config.block_size), 3 if self._config.head else 2
+        step = _step_bytes(self.stack, self._itemsize, rows, rows * self._drafted, copies=copies)
+        return {
+            "the drafter's weights": self.weights,
+            "the drafter's step": step + self.block_pages * self.page_bytes,
+        }
+
+
+def _step_bytes(
+    stack: Stack, itemsize: int, rows: int, logits: int, held_rows: int = 0, copies: int = 2
+) -> int:
+    """An estimate from above of a step's intermediates.
+
+    It has so many `logits` at once, with `copies` in float32. `held_rows` await a commit.
+    """
+    shapes = stack.shapes()
+    matrices = [shape for name, shape in shapes.items() if "experts" not in name and shape[1:]]
+    widest, largest = max(shape[0] for shape in matrices), max(map(math.prod, matrices))
+    held = sum(  # A row's projections, and its keys and updates in float32.
+        (itemsize + 2) * (mixer.channels + mixer.value_width)
+        for layer in stack.layers
+        if isinstance(mixer := layer.mixer, DeltaNet)
+    )
+    layer = (4 + 2 * itemsize) * rows * widest + 2 * itemsize * largest
+    return max((itemsize + 4 * copies) * logits, layer) + held * held_rows

@@ -1,0 +1,69 @@
+"""How a cluster's GPUs are divided between targets and drafters."""
+
+import math
+
+from paceline.config import Settings
+from paceline.loading.models import Models
+from paceline_workers.errors import PacelineError
+
+# Of a card that a drafter shares with targets. A block drafter is a few of a target's layers.
+_DRAFTER_SHARE = 0.25
+
+
+def placed(settings: Settings, models: Models, gpus: int) -> Settings:
+    """With `auto` decided. Two processes on one card take turns, and copy features between them."""
+    if settings.placement != "auto":
+        return settings
+    ranks = settings.targets * settings.tensor_parallel_size
+    # Triton's interpreter stands in for a card, and a split drafter that slow would count as dead.
+    gpus = gpus or int(settings.attention_backend == "triton")
+    share_a_card = 0 < gpus <= ranks and models.block_drafter and settings.target_gpus != 0
+    placement = "colocated" if share_a_card and settings.may_colocate else "split"
+    return settings.model_copy(update={"placement": placement})
+
+
+def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
+    """The share of one GPU for each rank of a target and each drafter, such that all fit."""
+    if settings.drafter_gpus and not models.block_drafter:
+        raise PacelineError("drafter_gpus is set, but the lookup drafter uses no GPU")
+    on_cpu = settings.drafter_gpus == 0 or not models.block_drafter
+    drafters = 0 if on_cpu else settings.drafter_replicas
+    ranks = settings.targets * settings.tensor_parallel_size
+    if gpus == 0:
+        target = drafter = 0.0
+    elif gpus > ranks or not drafters:
+        target = 1 / math.ceil(ranks / gpus)
+        drafter = 1 / math.ceil(drafters / (gpus - ranks)) if drafters else 0
+    else:
+        target = (1 - _DRAFTER_SHARE) / math.ceil(ranks / gpus)
+        drafter = _DRAFTER_SHARE / drafters  # Ray may put them all on one card.
+    target = _round_down(target) if settings.target_gpus is None else settings.target_gpus
+    if settings.tensor_parallel_size > 1 and 0 < target <= 0.5:  # Two might land on one card.
+        raise PacelineError(
+            f"each of the {ranks} ranks needs a GPU of its own, and would get {target} of one: "
+            "lower targets or tensor_parallel_size"
+        )
+    return target, _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus
+
+
+def check_gpus(
+    settings: Settings, models: Models, gpus: int, sized: Settings | None = None
+) -> None:
+    """On a cluster that cannot grow, Serve would wait forever for more, or for a labelled node."""
+    for name in ("target_nodes", "drafter_nodes", "ingress_nodes"):
+        if getattr(settings, name):
+            raise PacelineError(f"{name} needs a cluster with labelled nodes: give its --address")
+    sized = placed(sized or settings, models, gpus)
+    settings = settings.model_copy(update={"placement": sized.placement})
+    target, drafter = gpu_shares(settings, models, gpus)
+    targets = sized.max_targets or sized.targets
+    drafters = sized.max_drafters or sized.drafter_replicas
+    if target * targets * settings.tensor_parallel_size + drafter * drafters > gpus + 1e-6:
+        raise PacelineError(
+            f"{targets} targets at {target} GPUs and {drafters} drafters "
+            f"at {drafter} do not fit on {gpus}: change target_gpus or drafter_gpus"
+        )
+
+
+def _round_down(share: float) -> float:
+    return math.floor(share * 1000) / 1000

@@ -1,0 +1,1 @@
+"""A target engine as a service: admission, plans, failover and metrics. It needs no Ray."""

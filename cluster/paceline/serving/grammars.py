@@ -1,0 +1,44 @@
+"""Compiling a request's grammar in the target's process, away from the engine's thread."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from paceline_workers.target.steering import Steering
+
+from paceline.frontend.prompt.tokenizer import Tokenizer
+from paceline_workers.checkpoints.targets import TargetConfig
+from paceline_workers.errors import PacelineError
+from paceline_workers.requests import Request
+from paceline_workers.target.grammar import Grammar
+
+
+class GrammarCompiler:
+    def __init__(self, config: TargetConfig) -> None:
+        self._config, self._threads = config, ThreadPoolExecutor(16)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        return Tokenizer(self._config).for_grammars
+
+    def warm_up(self) -> None:
+        with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
+            _ = self._vocabulary
+
+    async def steering(self, request: Request) -> Steering:
+        return await asyncio.wrap_future(self._threads.submit(self._compile, request))
+
+    def _compile(self, request: Request) -> Steering:
+        assert request.grammar
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, request.grammar, log_level=0, limits=limits)
+        # The first mask is the slowest. Some grammars cannot be stepped back, as drafts need.
+        first = matcher.compute_logit_bias().find(200)
+        if not matcher.is_accepting() or matcher.validate_tokens([first]):
+            matcher.consume_token(first)
+            matcher.rollback(1)
+        if matcher.is_error():
+            raise PacelineError(f"the grammar or schema is refused: {matcher.get_error()}")
+        return Steering(request, self._config.vocab_size, Grammar(matcher, self._config.vocab_size))

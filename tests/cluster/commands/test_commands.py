@@ -1,0 +1,247 @@
+"""The commands, as a user types them."""
+
+import json
+import shutil
+import socket
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline import cli
+from paceline.commands.support.prompts import BUILT_IN, read_prompts
+from tests.cluster.harness import Server
+from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, TINY, edited
+
+STALE = GOLDEN / "gguf" / "lucebox_dflash_stale_mask.gguf"
+IDS = ",".join(map(str, PROMPT))
+
+
+@pytest.fixture
+def paceline(monkeypatch, capsys):
+    """Runs a command. Returns its output, or the message that it exits with."""
+    monkeypatch.setattr(cli, "configure_logging", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_generate(paceline):
+    options = ["--drafter", DSPARK, "--dtype", "float32", "--max-tokens", 20, "--prompt-ids", IDS]
+    reply = json.loads(
+        paceline("generate", TINY, *options, "--speculation", "tree", "--budget", 5, "--json")
+    )
+    assert reply["choices"][0]["token_ids"] == GREEDY[:20]
+    assert len(reply["speculation"]["trace"][0]["tokens"]) == 5
+    assert paceline("generate", TINY, *options) == reply["choices"][0]["text"] + "\n"
+
+
+def check_runs(path, modes, concurrencies):
+    runs = json.loads(path.read_text())["runs"]
+    assert [(run["concurrency"], run["mode"]) for run in runs] == [
+        (c, m) for c in concurrencies for m in modes
+    ]
+    for run in runs:
+        assert run["texts_agreeing"] == run["requests"] == max(12, run["concurrency"])
+        assert run["tokens_per_round"] == pytest.approx(1 + sum(run["acceptance_by_position"]))
+        assert all(0 <= each["p50"] <= each["p99"] for each in run["latencies_ms"].values())
+        assert run["mode"] != "off" or run["tokens_per_round"] == run["ratio_to_plain"] == 1
+        assert run["mode"] != "tree:7" or run["tokens_per_round"] > 1
+
+
+def test_bench(paceline, tmp_path):
+    options = ["--max-tokens", 24, "--concurrency", "1,16", "--json", tmp_path / "runs.json"]
+    assert "tree:7" in paceline("bench", TINY, *options, "--plot", tmp_path / "a plot.svg")
+    assert "tree:7" in (tmp_path / "a plot.svg").read_text()
+    check_runs(tmp_path / "runs.json", ["off", "chain:3", "tree:7", "auto"], [1, 16])
+
+
+def test_bench_against_a_server(paceline, tmp_path):
+    with Server(model=TINY, drafter="lookup") as server:
+        options = ["--modes", "off,tree:7", "--temperature", 0.05, "--max-tokens", 24]
+        paceline("bench", "--url", f"{server.url}/v1", *options, "--json", tmp_path / "runs.json")
+        assert "answered 404" in paceline("bench", "other", "--url", server.url)
+    check_runs(tmp_path / "runs.json", ["off", "tree:7"], [1])
+
+
+def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
+    out = tmp_path / "my drafter.gguf"
+    paceline("train", TINY, "--prompts", BUILT_IN, "--out", out, "--max-tokens", 24, "--epochs", 30)
+    assert list(tmp_path.iterdir()) == [out]
+    options = ["--prompt", read_prompts(BUILT_IN)[0].prompt, "--max-tokens", 24, "--json"]
+    reply = json.loads(
+        paceline(
+            "generate", TINY, "--drafter", out, "--speculation", "chain", "--budget", 5, *options
+        )
+    )
+    assert reply["speculation"]["accepted"] >= 8
+
+
+@pytest.mark.parametrize(
+    ("target", "head", "cases"),
+    [
+        ("qwen35-q4km/model-Q4_K_M.gguf", "none", [(0, 0)]),
+        ("laguna/hf", "domino", [(0, 0), (2, 0.8)]),
+    ],
+)
+def test_a_trained_pair_keeps_the_text(paceline, tmp_path, target, head, cases):
+    out, target = tmp_path / "drafter.gguf", TARGETS / target
+    options = ["--max-prompts", 3, "--max-tokens", 32, "--epochs", 120, "--head", head]
+    paceline("train", target, "--prompts", BUILT_IN, "--out", out, *options)
+    assert {"none": "dflash"}.get(head, head) in paceline("inspect", out, "--target", target)
+    for index, temperature in cases:  # Random weights teach nothing beyond the training answers.
+        options = [
+            "--prompt",
+            read_prompts(BUILT_IN, 3)[index].prompt,
+            "--max-tokens",
+            48,
+            "--json",
+        ]
+        options += ["--drafter", out, "--temperature", temperature, "--seed", index, "--budget", 5]
+        plain, *drafted = (
+            json.loads(paceline("generate", target, *options, "--speculation", mode))
+            for mode in ("off", "chain", "tree")
+        )
+        for reply in drafted:
+            assert reply["choices"] == plain["choices"]
+            assert 0 < reply["speculation"]["accepted"] < reply["speculation"]["drafted"]
+
+
+@pytest.mark.parametrize("outtype", ["bf16", "Q8_0"])
+def test_convert_writes_the_overrides_in(paceline, tmp_path, outtype):
+    out = tmp_path / "a drafter.gguf"
+    paceline("convert", STALE, out, "--drafter-mask-token-id", 259, "--outtype", outtype)
+    assert list(tmp_path.iterdir()) == [out]
+    assert outtype.upper() in paceline("inspect", out)
+    options = ["--prompt-ids", IDS, "--max-tokens", 20, "--speculation", "chain", "--budget", 7]
+    options += ["--dtype", "float32", "--json"]
+    converted, overridden = (
+        json.loads(paceline("generate", TINY, "--drafter", *drafter, *options))["speculation"]
+        for drafter in ([out], [STALE, "--drafter-mask-token-id", 259])
+    )
+    assert converted == overridden
+    assert converted["accepted"] > 10
+
+
+def test_convert_leaves_the_old_file_if_it_fails(paceline, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    out = tmp_path / "drafter.gguf"
+    out.write_text("old")
+    monkeypatch.setattr("gguf.GGUFWriter.write_tensors_to_file", fill_the_disk)
+    assert "No space left" in paceline("convert", DSPARK, out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_inspect(paceline, tmp_path):
+    drafter = paceline(
+        "inspect", GOLDEN / "drafters" / "speculators_dspark_legacy", "--target", TINY
+    )
+    for fact in (
+        "dspark",
+        "Markov of rank 16, with confidence",
+        "first row 1",
+        "1, 3, 4",
+        "drafts 160",
+        "BF16",
+        "sound, and fits",
+    ):
+        assert fact in drafter
+    target = paceline("inspect", TARGETS / "qwen35-q4km")
+    for fact in ("qwen3_5", "3 x gated DeltaNet", "Q6_K", "end tokens 304, 306"):
+        assert fact in target
+    broken = edited(DSPARK, tmp_path, tensors={"norm.weight": torch.full([64], torch.nan)})
+    assert "norm.weight holds NaN" in paceline("inspect", broken)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "/no/such/model", "--prompt", "a"], "not an existing file or folder"),
+        (["serve", "/no/such/model", "--address", "127.0.0.1:1"], "not an existing file or folder"),
+        (["generate", f"{TINY}/config.json", "--prompt", "a"], "nor a Hugging Face folder"),
+        (["generate", TINY, "--drafter", TINY, "--prompt", "a"], "Qwen3ForCausalLM"),
+        (["generate", "~nobody-here/" + "x" * 300, "--prompt", "a"], "not an existing file"),
+        (["generate", f"{TARGETS}/qwen3:Q4_K_M", "--prompt", "a"], "no GGUF files for Q4_K_M"),
+        (["generate", DSPARK, "--prompt", "a"], "is a drafter, not a target"),
+        (["generate", TINY, "--drafter-window", 9, "--prompt", "a"], "no block drafter"),
+        (["inspect", DSPARK, "--target", TARGETS / "qwen3/hf"], "272 tokens and the target's 320"),
+        (["inspect", STALE], "is 248070, outside the vocabulary of 272"),
+        (["convert", STALE, "a.gguf"], "--drafter-mask-token-id"),
+        (["convert", TINY, "a.gguf"], "is not a drafter"),
+        (["convert", DSPARK, "a.bin"], "must end in .gguf"),
+        (["generate", TINY, "--max-model-len", 2, "--prompt-ids", "1,2"], "leaves no room"),
+        (["serve", TINY, "--host", "127.0.0..1"], "not a host name"),
+        (["generate", TINY], "exactly one of"),
+        (["generate", TINY, "--prompt-ids", "1,,2"], "whole numbers"),
+        (["generate", TINY, "--prompt-ids", "999"], "token id 999"),
+        (["generate", TINY, "--prompt", "caf\udce9"], "not valid Unicode"),
+        (["generate", TINY, "--prompt", "a", "--temperature", "nan"], "temperature"),
+        (["bench", TINY, "--modes", "tree:x"], "'tree:x'"),
+        (["bench", TINY, "--concurrency", "0"], "--concurrency"),
+        (["bench", TINY, "--json", "/no/such/runs.json"], "cannot write"),
+        (["bench", "--url", "http://127.0.0.1:1", "--dtype", "float32"], "--dtype is the server's"),
+        (["train", TINY, "--prompts", "/no/such.jsonl", "--out", "a.gguf"], "cannot read"),
+        (["train", TINY, "--prompts", BUILT_IN, "--out", "a.bin"], "must end in .gguf"),
+    ],
+)
+def test_a_mistake_is_one_line(paceline, arguments, cause):
+    message = paceline(*arguments)
+    assert message.startswith("paceline: ")
+    assert cause in message
+    assert "\n" not in message
+
+
+def test_a_busy_port(paceline):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            paceline("serve", TINY, "--port", port)
+            == f"paceline: cannot listen on 127.0.0.1:{port}: Address already in use"
+        )
+
+
+def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
+    paceline, tmp_path, caplog
+):
+    folder, generator = (
+        shutil.copytree(DSPARK, tmp_path / "random"),
+        torch.Generator().manual_seed(0),
+    )
+    tensors = load_file(f"{DSPARK}/model.safetensors")
+    random = {name: torch.randn(each.shape, generator=generator) for name, each in tensors.items()}
+    save_file(random, folder / "model.safetensors")
+    options = [
+        "--dtype",
+        "float32",
+        "--prompt-ids",
+        IDS,
+        "--max-tokens",
+        64,
+        "--speculation",
+        "chain",
+        "--json",
+    ]
+    for drafter, warnings in ((DSPARK, 0), (folder, 1)):
+        reply = json.loads(paceline("generate", TINY, "--drafter", drafter, *options))
+        assert reply["choices"][0]["token_ids"] == GREEDY
+        assert caplog.text.count("Acceptance is near zero") == warnings
+
+
+@pytest.mark.parametrize("name", ["qwen3/hf", "qwen35moe/model-f32.gguf", "laguna/hf"])
+def test_two_ranks_give_the_tokens_of_one(paceline, name):
+    options = ["--prompt-ids", f"{IDS},{IDS}", "--max-tokens", 48, "--dtype", "float32", "--json"]
+    options += ["--speculation", "tree", "--budget", 6, "--temperature", 0.4, "--seed", 3]
+    one, two = (
+        json.loads(paceline("generate", TARGETS / name, *options, "--tensor-parallel-size", size))
+        for size in (1, 2)
+    )
+    assert (two["choices"], two["speculation"]) == (one["choices"], one["speculation"])
+    assert one["speculation"]["drafted"]
