@@ -78,11 +78,11 @@ def _edited_gguf(source, path, keys, tensors):
 
 
 def chain(budget):
-    return Plan("chain", budget, patient=True)
+    return Plan("chain", budget, wait_for_draft=True)
 
 
 def tree(budget):
-    return Plan("tree", budget, patient=True)
+    return Plan("tree", budget, wait_for_draft=True)
 
 
 def backend(quantized=False):

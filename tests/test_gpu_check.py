@@ -113,7 +113,7 @@ def test_a_dead_drafter_gives_no_figure(bench):
 
 
 def test_a_grammar_keeps_its_drafts(bench):
-    figures = bench.rounds(Batch("chain", 15, steering=inside_a_string(VOCAB_SIZE)))
+    figures = bench.rounds(Batch("chain", 15, logits_processor=inside_a_string(VOCAB_SIZE)))
     assert figures["drafts_per_round"] > 12
 
 

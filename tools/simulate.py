@@ -12,7 +12,7 @@ from functools import partial
 
 import simpy
 
-from paceline.router.policy import Costs, Demand, Wish, node_values
+from paceline.router.policy import Costs, RequestStats, SpeculationOptions, node_values
 from paceline.router.router import Load, plan_load
 from paceline_workers.requests import Plan
 
@@ -114,8 +114,10 @@ def _drafts(plan: Plan) -> list[float]:
 
 def load(requests: int, draft_seconds: float, split: bool) -> Load:
     steps = {2**power: TARGET.seconds(2**power, requests) for power in range(11)}
-    demands = dict.fromkeys(map(str, range(requests)), Demand(Wish(budget=BLOCK - 1), ACCEPTANCE))
-    return Load(Costs(steps, draft_seconds, parallel=split), demands, 256, ACCEPTANCE)
+    request_stats = dict.fromkeys(
+        map(str, range(requests)), RequestStats(SpeculationOptions(budget=BLOCK - 1), ACCEPTANCE)
+    )
+    return Load(Costs(steps, draft_seconds, parallel=split), request_stats, 256, ACCEPTANCE)
 
 
 def simulate(requests: int, targets: int, drafters: int) -> tuple[float, float, float]:

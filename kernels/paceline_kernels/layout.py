@@ -26,7 +26,7 @@ class Segment:
     pages: Sequence[int]
     cached: int
     parents: Sequence[int]
-    seat: int = 0
+    state_slot: int = 0
     """Which of the fixed-size memories is the sequence's: recurrent states, and window rings."""
     settled: bool = False
     """Whether this is a chain that will be kept whole, so that recurrent states may move on."""
@@ -51,10 +51,11 @@ class Segment:
         return row
 
     def in_ring(self, size: int) -> "Segment":
-        """The same rows in a cache where each seat has `size` pages, used round and round."""
+        """The same rows in a cache where each state slot has `size` pages, used round and round."""
         count, ring = pages_for(self.cached + len(self.parents)), range(size)
         return replace(
-            self, pages=([self.seat * size + page for page in ring] * (count // size + 1))[:count]
+            self,
+            pages=([self.state_slot * size + page for page in ring] * (count // size + 1))[:count],
         )
 
 
@@ -115,7 +116,7 @@ class BySegment(NamedTuple):
     starts: Tensor
     """Each segment's first row, and then the number of rows."""
     cached: Tensor
-    seats: Tensor
+    state_slots: Tensor
     settled: Tensor
     table_starts: Tensor
     """Where in `tables` each segment's pages begin, and then where the last one's end."""
@@ -167,7 +168,7 @@ class Layout:
             [
                 *starts + starts[-1:] * empty,
                 *[segment.cached for segment in segments] + [0] * empty,
-                *[segment.seat for segment in segments] + [0] * empty,
+                *[segment.state_slot for segment in segments] + [0] * empty,
                 *[segment.settled for segment in segments] + [1] * empty,
                 *table_starts + table_starts[-1:] * empty,
             ]

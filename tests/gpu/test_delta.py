@@ -38,7 +38,7 @@ def test_random_trees_commit_in_all_layers_at_once(seed, monkeypatch):
     for backend in triton(), REFERENCE:
         spec = small_spec(backend, taps=3 + seed)
         layers = [backend.delta_net(replace(spec, decay=spec.decay * n), 2) for n in (1, 2, 3)]
-        segments = [Segment([0, 0], 9, tree, seat) for seat, tree in enumerate(trees)]
+        segments = [Segment([0, 0], 9, tree, state_slot) for state_slot, tree in enumerate(trees)]
         layout, outputs = Layout(segments, backend.device), []
         for index, layer in enumerate(layers):
             for held in layer.states, layer.tails:
@@ -55,7 +55,7 @@ def test_a_row_has_the_same_bits_however_it_is_reached():
     inputs = backend.activations(random(5 + len(PATH) + 1, 4 * DIM + 2))
     for story in stories(prompt=5).values():
         for beside in 0, 3:
-            layer = backend.delta_net(small_spec(backend), seats=2)
+            layer = backend.delta_net(small_spec(backend), state_slots=2)
             outputs = tell(story, inputs, layer, layer.commit, beside)
             told.append((outputs, layer.states[1], layer.tails[1]))
     for each in told[1:]:
@@ -64,9 +64,11 @@ def test_a_row_has_the_same_bits_however_it_is_reached():
 
 def test_padding_moves_no_state():
     backend = triton(HALF)
-    layer = backend.delta_net(small_spec(backend), seats=2)
+    layer = backend.delta_net(small_spec(backend), state_slots=2)
     layer.states.fill_(7), layer.tails.fill_(7)
-    layout = Layout([Segment([0], 0, chain(1), seat=1, settled=True)], DEVICE, rows=4, count=4)
+    layout = Layout(
+        [Segment([0], 0, chain(1), state_slot=1, settled=True)], DEVICE, rows=4, count=4
+    )
     out = layer(backend.activations(random(4, 4 * DIM + 2)), layout)
     assert out[0].any()
     assert not out[1:].any()

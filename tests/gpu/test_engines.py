@@ -41,7 +41,7 @@ def drafter_of(case, on):
 
 
 def engine_of(target, taps=(), graphs=True):
-    model = TargetModel(target, triton(), 512, 64, taps, seats=4)
+    model = TargetModel(target, triton(), 512, 64, taps, state_slots=4)
     return TargetEngine(DeviceVerifier(model, graphs), chunk_rows=64)
 
 
@@ -178,7 +178,7 @@ def test_log_probabilities_and_penalties(graphs):
 def test_deterministic_sums_give_the_same_bits_with_drafts_and_neighbours(name, monkeypatch):
     sum_dots_in_order(monkeypatch)
     model = TargetModel(
-        open_target(str(TARGETS / name)), triton(HALF, deterministic=True), 64, 8, seats=2
+        open_target(str(TARGETS / name)), triton(HALF, deterministic=True), 64, 8, state_slots=2
     )
     engine = TargetEngine(DeviceVerifier(model, graphs=True), chunk_rows=64, max_cached=0)
     request = Request("a", PROMPT[:3], 40 if ON_GPU else 4, Sampling(1.0, 20, 0.9), logprobs=2)

@@ -48,7 +48,7 @@ def events(monkeypatch):
 
 def colocated(lookup=False):
     drafter = DeviceDrafter(block_drafter(on=triton()).model, graphs=True)
-    model = TargetModel(support.tiny_target(), triton(), 512, 64, (1, 3, 4), seats=4)
+    model = TargetModel(support.tiny_target(), triton(), 512, 64, (1, 3, 4), state_slots=4)
     return TargetEngine(DeviceVerifier(model, True), 64), LocalLink(
         DrafterEngine(drafter, ["lookup"] * lookup)
     )
@@ -105,13 +105,15 @@ def test_a_prompt_waits_only_after_its_last_chunk(events):
     )
 
 
-@pytest.mark.parametrize("seats", [1, 5, 256])
-def test_warm_up_covers_every_batch(seats):
-    model = TargetModel(support.tiny_target(), triton(), 64, 4, seats=seats)
+@pytest.mark.parametrize("state_slots", [1, 5, 256])
+def test_warm_up_covers_every_batch(state_slots):
+    model = TargetModel(support.tiny_target(), triton(), 64, 4, state_slots=state_slots)
     shapes, chance = {*DeviceVerifier(model, True).shapes, None}, random.Random(0)
     for _ in range(3000):
         most, count = chance.choice([1, 2, 5, 16, 40, 256]), chance.choice([2, 9, 40, 256])
-        lengths = [chance.randint(1, most) for _ in range(chance.randint(1, min(seats, count)))]
+        lengths = [
+            chance.randint(1, most) for _ in range(chance.randint(1, min(state_slots, count)))
+        ]
         shape = device_verifier._shape(sum(lengths), len(lengths), max(lengths))
         assert shape in shapes
         assert (shape is None) == (sum(lengths) > 256)

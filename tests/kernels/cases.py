@@ -86,7 +86,7 @@ def delta_spec(backend, tiled, key_dim=24, value_dim=32, taps=4):
 
 def recur(backend, spec):
     """Prompts; then trees, a plain row and a new prompt; then a row after what each has kept."""
-    layer, outputs = backend.delta_net(spec, seats=5), []
+    layer, outputs = backend.delta_net(spec, state_slots=5), []
     layer.states.fill_(torch.nan), layer.tails.fill_(torch.nan)  # A new sequence reads neither.
     steps = [
         [(0, chain(70), 3, True), (0, chain(2), 0, True), (0, chain(1), 4, True)],
@@ -96,7 +96,10 @@ def recur(backend, spec):
             (2, chain(1), 0, True),
             (0, chain(19), 1, True),
         ],
-        [(cached, chain(1), seat, True) for cached, seat in [(80, 3), (3, 4), (3, 0), (19, 1)]],
+        [
+            (cached, chain(1), state_slot, True)
+            for cached, state_slot in [(80, 3), (3, 4), (3, 0), (19, 1)]
+        ],
     ]
     for step in steps:
         layout = Layout([Segment([0] * 8, *fields) for fields in step], backend.device)

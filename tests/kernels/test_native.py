@@ -98,7 +98,7 @@ def test_delta_net(isa, tiled, taps):
 @given(parents=trees)
 def test_a_recurrent_tree_node_gets_the_bits_of_a_prompt_row(isa, parents):
     backend = NativeBackend(torch.float32, False, 2, isa)
-    layer = backend.delta_net(delta_spec(backend, tiled=True), seats=2)
+    layer = backend.delta_net(delta_spec(backend, tiled=True), state_slots=2)
     projected = random(2 + len(parents), layer.spec.channels + 6 * 34)
 
     def run(rows, *segment):

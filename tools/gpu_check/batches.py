@@ -7,11 +7,10 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from paceline_workers.target.steering import Steering
-
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Mode, Plan, Request, Sampling
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.logits_processor import LogitsProcessor
 
 QWEN_SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 
@@ -26,7 +25,7 @@ class Batch(NamedTuple):
     prices: tuple[float, ...] = ()
     masked: bool = False
     """Whether every row has a mask, as `min_tokens` gives it."""
-    steering: Callable[[Request], Steering] | None = None
+    logits_processor: Callable[[Request], LogitsProcessor] | None = None
 
     def serves_all(self, commits: list[Commit]) -> bool:
         """Whether every request had a round, and one with drafts if they were wanted."""
@@ -39,7 +38,7 @@ def running(
     engine: TargetEngine, link: Link | None, batch: Batch, prompt_tokens: int
 ) -> Iterator[None]:
     """Adds requests that share no prefix, and steps until all of them have a round at once."""
-    plan, names = Plan(batch.mode, batch.budget, batch.prices, patient=True), []
+    plan, names = Plan(batch.mode, batch.budget, batch.prices, wait_for_draft=True), []
     for index in range(batch.requests):
         names.append(name := str(next(_numbers)))
         prompt = random.Random(index).choices(
@@ -49,8 +48,8 @@ def running(
         request = Request(name, prompt, room, sampling, cache_salt=name)
         if batch.masked:
             request = replace(request, min_tokens=room, stop_token_ids=frozenset([1]))
-        steering = batch.steering(request) if batch.steering else None
-        engine.add(request, plan, link if batch.budget else None, steering)
+        logits_processor = batch.logits_processor(request) if batch.logits_processor else None
+        engine.add(request, plan, link if batch.budget else None, logits_processor)
     try:
         while not batch.serves_all(engine.step()):
             if len(engine.sequences) < batch.requests or (

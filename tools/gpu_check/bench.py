@@ -70,7 +70,7 @@ class Bench:
             return None
         card, size = torch.cuda.get_device_properties(backend.device), backend.dtype.itemsize
         matrices = (each for name, each in weights.stored.items() if name != EMBEDDING)
-        read = sum(stored_bytes(each, backend) for each in matrices) + memory.seat_bytes(size)
+        read = sum(stored_bytes(each, backend) for each in matrices) + memory.state_slot_bytes(size)
         read += pages_for(int(plain["context"])) * memory.page_bytes(size)
         bytes_per_ms = 2 * card.memory_clock_rate * card.memory_bus_width / 8
         return round(float(read / bytes_per_ms / plain["ms"]), 3)
@@ -88,7 +88,7 @@ class Bench:
                     request = Request(
                         name, prompts[name], self.text_tokens, cache_salt=f"{mode}{together}"
                     )
-                    engine.add(request, Plan(mode, 7 if link else 0, patient=True), link)
+                    engine.add(request, Plan(mode, 7 if link else 0, wait_for_draft=True), link)
                 while engine.sequences:
                     for commit in engine.step():
                         whole[commit.request_id] += commit.tokens

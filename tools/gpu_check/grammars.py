@@ -5,10 +5,10 @@ from itertools import count, islice, product
 from string import ascii_letters
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from paceline_workers.target.steering import Steering
 
 from paceline_workers.requests import Request
 from paceline_workers.target.grammar import Grammar
+from paceline_workers.target.logits_processor import LogitsProcessor
 
 
 class _Letters:
@@ -25,12 +25,14 @@ class _Letters:
         return [self.tokens.index(bytes([byte])) for byte in text]
 
 
-def inside_a_string(vocab_size: int) -> Callable[[Request], Steering]:
+def inside_a_string(vocab_size: int) -> Callable[[Request], LogitsProcessor]:
     """The rest of a JSON string. Every row needs a mask, and hardly any draft is forbidden."""
     vocabulary = LLTokenizer(TokenizerWrapper(_Letters(vocab_size)))
     grammar = LLMatcher.grammar_from_regex(r'[^"\\\x00-\x1F\x7F]*"')
 
-    def steering(request: Request) -> Steering:
-        return Steering(request, vocab_size, Grammar(LLMatcher(vocabulary, grammar), vocab_size))
+    def logits_processor(request: Request) -> LogitsProcessor:
+        return LogitsProcessor(
+            request, vocab_size, Grammar(LLMatcher(vocabulary, grammar), vocab_size)
+        )
 
-    return steering
+    return logits_processor

@@ -58,7 +58,7 @@ def stage(pair: Pair, more: Callable[[Bench], Figures], toy: bool, **options: An
                 "ranks": 1 + len(engine.followers.pids if engine.followers else ()),
                 "max_model_len": model.positions,
                 "cache_tokens": model.pages * PAGE_SIZE,
-                "seats": engine.scheduler.seats,
+                "max_running": engine.scheduler.max_running,
             },
         )
         bench = Bench(engine, link, 4, 1, 2, 3) if toy else Bench(engine, link)
@@ -72,7 +72,7 @@ def stage(pair: Pair, more: Callable[[Bench], Figures], toy: bool, **options: An
 
 
 def _crowds(bench: Bench) -> Figures:
-    for requests in sorted({min(each, bench.engine.scheduler.seats) for each in (8, 32)}):
+    for requests in sorted({min(each, bench.engine.scheduler.max_running) for each in (8, 32)}):
         yield f"plain_{requests}_requests", bench.rounds(PLAIN._replace(requests=requests))
         chains = CHAIN._replace(budget=7, requests=requests)
         yield f"chain_7_{requests}_requests", bench.rounds(chains)
@@ -102,8 +102,8 @@ def _dense(bench: Bench) -> Figures:
     if find_spec("llguidance"):
         from tools.gpu_check.grammars import inside_a_string
 
-        steering = inside_a_string(bench.engine.model.config.vocab_size)
-        yield "chain_15_grammar", bench.rounds(CHAIN._replace(steering=steering))
+        logits_processor = inside_a_string(bench.engine.model.config.vocab_size)
+        yield "chain_15_grammar", bench.rounds(CHAIN._replace(logits_processor=logits_processor))
     else:
         yield "chain_15_grammar", "not timed, since llguidance is not installed"
     yield "texts_parting", bench.parting()

@@ -31,7 +31,7 @@ from tools.gpu_rehearse.card import Card
 from tools.gpu_rehearse.hollow import VOCAB_SIZE, HollowBackend
 
 CONTEXT, PROMPT_TOKENS, STEPS = 256, 2048, 12
-_POSITIONS, _PAGES, _SEATS = 4096, 2048, 32
+_POSITIONS, _PAGES, _STATE_SLOTS = 4096, 2048, 32
 
 
 class Case(NamedTuple):
@@ -61,7 +61,7 @@ class Timer:
         pair, backend = Pair("Qwen3-8B", vocab_size=VOCAB_SIZE), HollowBackend(card)
         target = TargetCheckpoint(pair.target, _absent(pair.target.shapes()))
         checkpoint = DrafterCheckpoint(pair.drafter, _absent(pair.drafter_shapes))
-        model = TargetModel(target, backend, _POSITIONS, _PAGES, pair.taps, _SEATS)
+        model = TargetModel(target, backend, _POSITIONS, _PAGES, pair.taps, _STATE_SLOTS)
         self.engine = TargetEngine(DeviceVerifier(model, True), PROMPT_TOKENS, max_cached=0)
         drafter = DFlashModel(checkpoint, target, backend, _POSITIONS, _PAGES)
         self.blocks, self._clock = DeviceDrafter(drafter, True), card.clock

@@ -128,7 +128,7 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     card.stepping = True
     link = _NotingLink(drafter, card)
     plans = engine.model.memory, MemoryPlan(pair.drafter.stack, CONTEXT)
-    cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.seat_bytes(2) for plan in plans]
+    cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.state_slot_bytes(2) for plan in plans]
     if "warm-up" in names:
         yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, 0)
 

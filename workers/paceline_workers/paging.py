@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TypeAlias
 
 from paceline_kernels.layout import pages_for
-from paceline_workers.prefixes import is_landmark
+from paceline_workers.prefixes import has_routing_hash
 
 Pages: TypeAlias = "array[int]"
 """A sequence's page table: an array, so that a layout takes it in one copy."""
@@ -27,7 +27,7 @@ class PagePool:
     def __init__(self, total: int, max_cached: int | None = None) -> None:
         self.total = total
         self.max_cached = total if max_cached is None else max_cached
-        self.landmarks: dict[bytes, None] = {}
+        self.routing_hashes: dict[bytes, None] = {}
         """The keys held that the router should know of, the latest last."""
         self._free = list(reversed(range(total)))
         self._users = Counter[int]()
@@ -57,8 +57,8 @@ class PagePool:
             pages.append(page := self._pages[key])
             self._cached.pop(page, None)
             self._users[page] += 1
-            if key in self.landmarks:
-                self.landmarks[key] = self.landmarks.pop(key)
+            if key in self.routing_hashes:
+                self.routing_hashes[key] = self.routing_hashes.pop(key)
 
     def grow(self, pages: Pages, slots: int) -> bool:
         """Extend `pages` to hold `slots`. If there are too few, change nothing and return False."""
@@ -77,8 +77,8 @@ class PagePool:
         for index in indices if self.max_cached else ():
             if (key := keys[index]) not in self._pages:
                 self._pages[key], self._keys[pages[index]] = pages[index], key
-                if is_landmark(index + 1):
-                    self.landmarks[key] = None
+                if has_routing_hash(index + 1):
+                    self.routing_hashes[key] = None
 
     def release(self, pages: Pages) -> None:
         for page in reversed(pages):
@@ -97,5 +97,5 @@ class PagePool:
         page = next(iter(self._cached))
         key = self._keys.pop(page)
         del self._cached[page], self._pages[key]
-        self.landmarks.pop(key, None)
+        self.routing_hashes.pop(key, None)
         self._free.append(page)

@@ -27,11 +27,11 @@ class PrefixKeys(list[bytes]):
         return self
 
 
-def is_landmark(pages: int) -> bool:
+def has_routing_hash(pages: int) -> bool:
     """Whether the router hears of a prefix this long. All of them would make reports too large."""
     return pages in (4, 8) or pages % 16 == 0
 
 
-def landmarks(tokens: Sequence[int], salt: str) -> list[bytes]:
+def routing_hashes(tokens: Sequence[int], salt: str) -> list[bytes]:
     keys = PrefixKeys(salt).cover(tokens[:-1])
-    return [key for pages, key in enumerate(keys, start=1) if is_landmark(pages)]
+    return [key for pages, key in enumerate(keys, start=1) if has_routing_hash(pages)]

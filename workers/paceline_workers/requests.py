@@ -75,7 +75,7 @@ class Plan:
 
     They never fall. Empty means that rows are free, and the budget is spent in full.
     """
-    patient: bool = False
+    wait_for_draft: bool = False
     """Whether to wait for a late draft until the drafter counts as dead."""
     expected: int = 0
     """With prices, the drafts of an average round: the length of a chain that goes unpriced."""

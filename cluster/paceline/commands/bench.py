@@ -72,7 +72,7 @@ def bench(
     for path in filter(None, (json_file, plot)):
         check_writable(path)
     if url is None:
-        routed = not all(each.wish.fixed for each in speculations.values())
+        routed = not all(each.asked.fixed for each in speculations.values())
         client = local_client(
             settings.model_copy(update={"max_queued_requests": max(streams)}), routed
         )

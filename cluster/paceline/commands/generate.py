@@ -60,7 +60,7 @@ async def _generate(
     from paceline.http.dialects.openai import StreamOptions
     from paceline.serving.local import local_frontend
 
-    async with local_frontend(settings, routed=not options.speculation.wish.fixed) as frontend:
+    async with local_frontend(settings, routed=not options.speculation.asked.fixed) as frontend:
         chat = (
             Chat.read({"messages": [{"role": "user", "content": source}]})
             if isinstance(source, str)

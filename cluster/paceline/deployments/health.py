@@ -9,7 +9,7 @@ from typing import cast
 from paceline.config import Settings
 from paceline.deployments.calls import Handle, call
 from paceline.router.router import HEARTBEAT_SECONDS, Replica
-from paceline_workers.prefixes import landmarks
+from paceline_workers.prefixes import routing_hashes
 from paceline_workers.requests import Request
 
 _ROUTE_SECONDS = 1.0
@@ -60,7 +60,7 @@ class ClusterView:
         if len(live := self.targets()) < 2:  # Left to itself, Serve might pick one that has hung.
             return next(iter(live - set(avoid)), None)
         try:
-            keys = landmarks(request.prompt, request.cache_salt)
+            keys = routing_hashes(request.prompt, request.cache_salt)
             chosen: str | None = await call(
                 self._router.route, keys, set(avoid), seconds=_ROUTE_SECONDS
             )

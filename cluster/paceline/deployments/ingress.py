@@ -27,7 +27,7 @@ from paceline.frontend.reply.account import Account
 from paceline.http.access import warn_if_open
 from paceline.http.api import create_app
 from paceline.loading.models import Models
-from paceline.router.policy import Wish
+from paceline.router.policy import SpeculationOptions
 from paceline.router.router import Replica
 from paceline.serving.failover import Alive, with_failover
 from paceline.serving.metrics import IngressMetrics
@@ -62,12 +62,14 @@ class Ingress:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: self._streams / self._settings.streams_per_ingress}
 
-    async def _generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
+    async def _generate(
+        self, request: Request, speculation: SpeculationOptions
+    ) -> AsyncGenerator[list[Commit], None]:
         if self._streams >= MAX_STREAMS:
             raise Overloaded(f"the server already holds its limit of {MAX_STREAMS} streams")
         self._streams += 1
         try:
-            attempt = partial(self._attempt, wish)
+            attempt = partial(self._attempt, speculation)
             losses = self._metrics.count_failover
             stream = with_failover(request, attempt, self._cluster.targets, losses)
             async with aclosing(stream):
@@ -90,10 +92,10 @@ class Ingress:
         return describe("ingress", self._streams, metrics=self._metrics.collect(self._streams))
 
     async def _attempt(
-        self, wish: Wish, request: Request, avoid: Collection[str]
+        self, speculation: SpeculationOptions, request: Request, avoid: Collection[str]
     ) -> AsyncGenerator[list[Commit] | Alive, None]:
         prefer = await self._cluster.route(request, avoid)
-        response = send(self._targets, request, wish, prefer=prefer, avoid=tuple(avoid))
+        response = send(self._targets, request, speculation, prefer=prefer, avoid=tuple(avoid))
         finished = False
         try:
             async for message in response:

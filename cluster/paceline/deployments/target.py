@@ -14,7 +14,7 @@ from paceline.deployments.replica import describe, prepare, replica_id
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Unavailable
 from paceline.loading.models import Models
-from paceline.router.policy import Wish
+from paceline.router.policy import SpeculationOptions
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline.serving.failover import KEEP_ALIVE_SECONDS, Alive
 from paceline_workers.errors import PacelineError
@@ -61,7 +61,7 @@ class Target:
         self._service.grammars.warm_up()
 
     async def generate(
-        self, request: Request, wish: Wish, **routing: object
+        self, request: Request, speculation: SpeculationOptions, **routing: object
     ) -> AsyncIterator[list[Commit] | Alive | PacelineError]:
         """A request starts on the latest link, and moves if its lease is on another drafter.
 
@@ -72,11 +72,11 @@ class Target:
             yield Unavailable("this target has failed")
             return
         lease, answering = None, asyncio.Event()
-        if self._leases and wish.mode != "off":
+        if self._leases and speculation.mode != "off":
             lease = asyncio.create_task(
                 self._leases.hold(partial(self._use, request.id), answering)
             )
-        stream = service.generate(request, wish)
+        stream = service.generate(request, speculation)
         coming = asyncio.ensure_future(anext(stream, None))
         try:
             await asyncio.sleep(0)  # The engine has the request before anything else is done.

@@ -17,13 +17,13 @@ from paceline.frontend.request.chat import Chat
 from paceline.frontend.request.defaults import read_defaults
 from paceline.frontend.request.options import Options
 from paceline.loading.models import Models
-from paceline.router.policy import Wish
+from paceline.router.policy import SpeculationOptions
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.targets import read_target_config
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, ReasoningLimit, Request, Sampling
 
-Target = Callable[[Request, Wish], AsyncGenerator[list[Commit], None]]
+Target = Callable[[Request, SpeculationOptions], AsyncGenerator[list[Commit], None]]
 
 MAX_COMPLETIONS = 256
 _GOLDEN_STEP = 0x9E3779B97F4A7C15  # Keeps one call's choices far from any other seed in use.
@@ -79,7 +79,7 @@ class Frontend:
         default_max_tokens: int | None,
         chat: Chat | None,
     ) -> Answer:
-        reading, wish = prompts[0].reading, self._wish(options)
+        reading, speculation = prompts[0].reading, self._speculation(options)
         limits = [
             self._max_tokens(len(each.tokens), options, default_max_tokens) for each in prompts
         ]
@@ -96,7 +96,7 @@ class Frontend:
                     max_tokens=limit,
                     sampling=replace(shared.sampling, seed=self._seed(options, choice)),
                 )
-                commits = self._target(request, wish)
+                commits = self._target(request, speculation)
                 completions.append(
                     Completion(
                         index, request, commits, self.tokenizer, options, reading, self._on_end
@@ -152,14 +152,14 @@ class Frontend:
             prompt_logprobs=options.echo and options.logprobs is not None,
         )
 
-    def _wish(self, options: Options) -> Wish:
-        wish = options.speculation.wish
+    def _speculation(self, options: Options) -> SpeculationOptions:
+        speculation = options.speculation.asked
         if self.models.drafts:
-            return wish
-        if options.prediction or wish.mode not in (None, "off"):
-            asked = "a prediction" if options.prediction else f"speculation mode {wish.mode}"
+            return speculation
+        if options.prediction or speculation.mode not in (None, "off"):
+            asked = "a prediction" if options.prediction else f"speculation mode {speculation.mode}"
             raise PacelineError(f"{asked} needs a drafter, and there is none")
-        return Wish("off")
+        return SpeculationOptions("off")
 
     @staticmethod
     def _seed(options: Options, choice: int) -> int:

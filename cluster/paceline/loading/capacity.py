@@ -34,7 +34,9 @@ _FEATURES_FILL = 0.25  # Of the host's memory.
 _SHORTEST_CONTEXT = 1024  # Unless asked for, less is of no use.
 GRAPH_ROWS = (256, 128, 64)
 _CACHE_SHARE = 0.5  # Of what the weights leave. Graphs get smaller until the cache has this much.
-_SEATS_SHARE = 0.25  # Of the cache, the most that seats keep from a context that is cut to fit.
+_STATE_SLOTS_SHARE = (
+    0.25  # Of the cache, the most that state slots keep from a context that is cut to fit.
+)
 _TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full targets do.
 
 
@@ -67,9 +69,9 @@ class Room(NamedTuple):
 class Capacity:
     positions: int
     pages: int
-    seats: int
+    state_slots: int
     snapshots: int
-    """Further seats, for the prefix cache."""
+    """Further state slots, for the prefix cache."""
     graph_rows: int
     uses: Mapping[str, int]
     """The bytes for each purpose."""
@@ -130,16 +132,18 @@ def target_capacity(
     if room.device is None:
         left = max(0, left - least)
     on_host = int(room.host * _FEATURES_FILL) // max(PAGE_SIZE * features, 1)
-    pages, seats, snapshots = cache.share_out(positions, left, positions < models.max_model_len)
+    pages, state_slots, snapshots = cache.share_out(
+        positions, left, positions < models.max_model_len
+    )
     pages = min(pages, max(on_host, pages_for(positions + MAX_BUDGET)))
-    if (total := cache.bytes(positions, pages, seats + snapshots)) > spare:
+    if (total := cache.bytes(positions, pages, state_slots + snapshots)) > spare:
         raise NoRoom(
             f"a cache of {total} bytes is more than the {spare} there are: "
             "lower max_model_len or kv_cache_memory_bytes"
         )
     uses = fixed | {"the cache": total}
     return Capacity(
-        positions, pages, seats, snapshots, graph_rows, uses, pages * PAGE_SIZE * features
+        positions, pages, state_slots, snapshots, graph_rows, uses, pages * PAGE_SIZE * features
     )
 
 
@@ -168,13 +172,15 @@ def _fixed_needs(
     settings: Settings, target: TargetFootprint, drafter: DrafterFootprint | None, room: Room
 ) -> tuple[int, dict[str, int]]:
     """The rows in the largest graph, and all that is not cache. Smaller graphs leave more."""
-    seats, left = settings.max_num_seqs, None
+    state_slots, left = settings.max_num_seqs, None
     if room.device is not None:
         left = room.device - target.weights - (drafter.weights if drafter else 0)
-        if seat_bytes := MemoryPlan(target.stack, _SHORTEST_CONTEXT).seat_bytes(target.itemsize):
-            seats = min(seats + _MAX_SNAPSHOTS, max(1, left // seat_bytes))
+        if state_slot_bytes := MemoryPlan(target.stack, _SHORTEST_CONTEXT).state_slot_bytes(
+            target.itemsize
+        ):
+            state_slots = min(state_slots + _MAX_SNAPSHOTS, max(1, left // state_slot_bytes))
     for rows in GRAPH_ROWS:
-        needs = target.needs(rows, seats) | (drafter.needs(rows) if drafter else {})
+        needs = target.needs(rows, state_slots) | (drafter.needs(rows) if drafter else {})
         if left is None or (room.device or 0) - sum(needs.values()) >= left * _CACHE_SHARE:
             break
     return rows, needs
@@ -189,8 +195,10 @@ class _Cache:
     itemsize: int
     drafter: DrafterFootprint | None
 
-    def bytes(self, positions: int, pages: int, seats: int) -> int:
-        total = self._own(positions, pages, seats) + positions * sizing.position_bytes(self.stack)
+    def bytes(self, positions: int, pages: int, state_slots: int) -> int:
+        total = self._own(positions, pages, state_slots) + positions * sizing.position_bytes(
+            self.stack
+        )
         if drafter := self.drafter:
             total += pages * drafter.page_bytes + positions * sizing.position_bytes(drafter.stack)
         return total
@@ -199,28 +207,33 @@ class _Cache:
         """For one request of the greatest length."""
         return self.bytes(positions, pages_for(positions + MAX_BUDGET), 1)
 
-    def fits(self, positions: int, spare: int, seats: int = 1) -> bool:
-        shape = positions, pages_for(positions + MAX_BUDGET), seats
+    def fits(self, positions: int, spare: int, state_slots: int = 1) -> bool:
+        shape = positions, pages_for(positions + MAX_BUDGET), state_slots
         asked = self.settings.kv_cache_memory_bytes or spare
         return self.bytes(*shape) <= spare and self._own(*shape) <= asked
 
     def longest(self, limit: int, spare: int) -> int:
         """In whole pages. If none fits, the shortest that is worth serving."""
-        seat_bytes = MemoryPlan(self.stack, limit).seat_bytes(self.itemsize)
-        share = int(min(spare, self.settings.kv_cache_memory_bytes or spare) * _SEATS_SHARE)
-        seats = max(1, min(share // max(seat_bytes, 1), self.settings.max_num_seqs))
+        state_slot_bytes = MemoryPlan(self.stack, limit).state_slot_bytes(self.itemsize)
+        share = int(min(spare, self.settings.kv_cache_memory_bytes or spare) * _STATE_SLOTS_SHARE)
+        state_slots = max(1, min(share // max(state_slot_bytes, 1), self.settings.max_num_seqs))
         lengths = range(min(_SHORTEST_CONTEXT, limit), limit + 1, PAGE_SIZE)
-        fitting = bisect_left(lengths, True, key=lambda each: not self.fits(each, spare, seats))
+        fitting = bisect_left(
+            lengths, True, key=lambda each: not self.fits(each, spare, state_slots)
+        )
         return lengths[max(fitting - 1, 0)]
 
     def share_out(self, positions: int, left: int, cut: bool) -> tuple[int, int, int]:
-        """Pages, seats and snapshots. Seats get at most half of what is `left` beyond the least.
+        """Pages, state slots and snapshots. Slots get at most half of what is `left`.
 
         If the context was `cut`, they get all of it, since it was kept for them.
         """
         settings, plan = self.settings, MemoryPlan(self.stack, positions)
-        one_request, seats = pages_for(positions + MAX_BUDGET), settings.max_num_seqs
-        page_bytes, seat_bytes = plan.page_bytes(self.itemsize), plan.seat_bytes(self.itemsize)
+        one_request, state_slots = pages_for(positions + MAX_BUDGET), settings.max_num_seqs
+        page_bytes, state_slot_bytes = (
+            plan.page_bytes(self.itemsize),
+            plan.state_slot_bytes(self.itemsize),
+        )
         if asked := settings.kv_cache_memory_bytes:
             if asked < (least := self._own(positions, one_request, 1)):
                 raise PacelineError(
@@ -231,15 +244,17 @@ class _Cache:
         elif self.drafter:
             page_bytes += self.drafter.page_bytes
         snapshots = 0
-        if seat_bytes:
-            further = left // (2 * seat_bytes if page_bytes and not cut else seat_bytes)
+        if state_slot_bytes:
+            further = left // (2 * state_slot_bytes if page_bytes and not cut else state_slot_bytes)
             snapshots = min(_MAX_SNAPSHOTS, -(-further // 3)) * settings.enable_prefix_caching
-            seats = min(seats, 1 + further - snapshots)
-            left -= (seats - 1 + snapshots) * seat_bytes
-        more = left // page_bytes if page_bytes else seats * one_request
-        wanted = (seats + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
-        return min(one_request + more, wanted), seats, snapshots
+            state_slots = min(state_slots, 1 + further - snapshots)
+            left -= (state_slots - 1 + snapshots) * state_slot_bytes
+        more = left // page_bytes if page_bytes else state_slots * one_request
+        wanted = (state_slots + settings.enable_prefix_caching * _MAX_SNAPSHOTS) * one_request
+        return min(one_request + more, wanted), state_slots, snapshots
 
-    def _own(self, positions: int, pages: int, seats: int) -> int:
+    def _own(self, positions: int, pages: int, state_slots: int) -> int:
         plan = MemoryPlan(self.stack, positions)
-        return pages * plan.page_bytes(self.itemsize) + seats * plan.seat_bytes(self.itemsize)
+        return pages * plan.page_bytes(self.itemsize) + state_slots * plan.state_slot_bytes(
+            self.itemsize
+        )

@@ -126,7 +126,7 @@ def _load_target(
     verifier.warm_up()
     logger.info(
         "The target runs %s, and caches %d tokens for up to %d requests",
-        *(precision(backend, checkpoint.weights), capacity.pages * PAGE_SIZE, capacity.seats),
+        *(precision(backend, checkpoint.weights), capacity.pages * PAGE_SIZE, capacity.state_slots),
     )
     page_bytes = verifier.model.memory.page_bytes(backend.dtype.itemsize)
     kept = max_cached(settings, backend, page_bytes, capacity.positions)
@@ -167,9 +167,9 @@ def _verifier(
     capacity: Capacity,
     group: Collective | None,
 ) -> Verifier:
-    pages, seats = capacity.pages, capacity.seats + capacity.snapshots
+    pages, state_slots = capacity.pages, capacity.state_slots + capacity.snapshots
     taps = () if group and group.rank else models.taps
-    model = TargetModel(checkpoint, backend, capacity.positions, pages, taps, seats, group)
+    model = TargetModel(checkpoint, backend, capacity.positions, pages, taps, state_slots, group)
     return (
         DeviceVerifier(model, not settings.enforce_eager, capacity.graph_rows)
         if backend.asynchronous

@@ -31,7 +31,7 @@ class TargetFootprint:
         self._vocab_size, self._chunk = checkpoint.config.vocab_size, chunk_rows(settings, backend)
         self._graphs = not settings.enforce_eager
 
-    def needs(self, graph_rows: int, seats: int) -> dict[str, int]:
+    def needs(self, graph_rows: int, state_slots: int) -> dict[str, int]:
         """Graphs share one pool of memory, apart from that of other steps."""
         result_bytes = self.feature_bytes + self.stack.hidden_size * self.itemsize
 
@@ -40,7 +40,7 @@ class TargetFootprint:
             own = _step_bytes(self.stack, self.itemsize, rows, logits, held_rows)
             return own + 2 * rows * result_bytes
 
-        tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + seats
+        tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + state_slots
         needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}
         if self._graphs:
             needs["graphs"] = step(graph_rows, graph_rows) + _BUFFER_BYTES

@@ -71,7 +71,12 @@ class Setup:
             return Plan(False, *given, reason=refusal.args[0])
         return Plan(
             *(True, *given),
-            *(capacity.pages * PAGE_SIZE, capacity.positions, capacity.seats, capacity.graph_rows),
+            *(
+                capacity.pages * PAGE_SIZE,
+                capacity.positions,
+                capacity.state_slots,
+                capacity.graph_rows,
+            ),
             *(capacity.uses, drafter_uses, capacity.host_bytes),
         )
 

@@ -27,7 +27,7 @@ _OVERLAP_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
-class Wish:
+class SpeculationOptions:
     """What a client asked for. The router decides whatever is None."""
 
     mode: Mode | None = None
@@ -39,19 +39,19 @@ class Wish:
         return self.mode == "off" or (self.mode is not None and self.budget is not None)
 
     def constrain(self, plan: Plan) -> Plan:
-        """The nearest plan that honours this wish."""
+        """The nearest plan that honours these options."""
         if self.mode == "off":
             return Plan()
         if self.mode is not None:
             budget = max(plan.budget, 1) if self.budget is None else self.budget
-            return Plan(self.mode, budget, patient=True)
+            return Plan(self.mode, budget, wait_for_draft=True)
         budget = plan.budget if self.budget is None else min(plan.budget, self.budget)
         return replace(plan, budget=budget, prices=plan.prices[:budget]) if budget else Plan()
 
 
 @dataclass(frozen=True)
-class Demand:
-    wish: Wish
+class RequestStats:
+    speculation: SpeculationOptions
     acceptance: float
     """The chance that the best draft after an accepted token is accepted too."""
     context: int = 0
@@ -107,51 +107,57 @@ def node_values(acceptance: float, branching: bool, count: int) -> list[float]:
     return values
 
 
-def choose_plans(costs: Costs, demands: Sequence[Demand]) -> list[Plan]:
+def choose_plans(costs: Costs, request_stats: Sequence[RequestStats]) -> list[Plan]:
     """Plans for the requests that share a replica, to give it the most tokens per second."""
-    counts, rate = _share_rows(costs, demands)
-    rows = len(demands) + sum(counts)
+    counts, rate = _share_rows(costs, request_stats)
+    rows = len(request_stats) + sum(counts)
     plans = []
-    for demand, count in zip(demands, counts, strict=True):
-        priced = demand.wish.mode is None and count
+    for stats, count in zip(request_stats, counts, strict=True):
+        priced = stats.speculation.mode is None and count
         plan = (
-            _priced_plan(costs, demand, count, rows - count, rate) if priced else Plan(budget=count)
+            _priced_plan(costs, stats, count, rows - count, rate) if priced else Plan(budget=count)
         )
-        plans.append(demand.wish.constrain(plan))
+        plans.append(stats.speculation.constrain(plan))
     return plans
 
 
-def overlap_pays(costs: Costs, demands: Sequence[Demand]) -> bool:
-    counts = _share_rows(costs, demands)[0]
-    load = len(demands) + sum(counts), _keys(demands, counts), sum(map(bool, counts))
+def overlap_pays(costs: Costs, request_stats: Sequence[RequestStats]) -> bool:
+    counts = _share_rows(costs, request_stats)[0]
+    load = len(request_stats) + sum(counts), _keys(request_stats, counts), sum(map(bool, counts))
     return costs.overlapped(*load) == costs.round(*load)
 
 
-def _keys(demands: Sequence[Demand], counts: Sequence[int]) -> int:
-    return sum(demand.context * (1 + count) for demand, count in zip(demands, counts, strict=True))
+def _keys(request_stats: Sequence[RequestStats], counts: Sequence[int]) -> int:
+    return sum(
+        stats.context * (1 + count) for stats, count in zip(request_stats, counts, strict=True)
+    )
 
 
-def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], float]:
+def _share_rows(costs: Costs, request_stats: Sequence[RequestStats]) -> tuple[list[int], float]:
     """The drafts for each request in an average round, and the tokens per second that they give."""
-    counts, offers, tokens = [], [], float(len(demands))
-    for index, demand in enumerate(demands):
-        wish = demand.wish
+    counts, offers, tokens = [], [], float(len(request_stats))
+    for index, stats in enumerate(request_stats):
+        speculation = stats.speculation
         limit = (
-            0 if wish.mode == "off" else MAX_CHOSEN_BUDGET if wish.budget is None else wish.budget
+            0
+            if speculation.mode == "off"
+            else MAX_CHOSEN_BUDGET
+            if speculation.budget is None
+            else speculation.budget
         )
-        values = node_values(demand.acceptance, wish.mode != "chain", limit)
-        owed = limit if wish.fixed else int(wish.mode is not None)
+        values = node_values(stats.acceptance, speculation.mode != "chain", limit)
+        owed = limit if speculation.fixed else int(speculation.mode is not None)
         counts.append(owed)
         tokens += sum(values[:owed])
         offers += [(value, index) for value in values[owed:MAX_CHOSEN_BUDGET]]
 
-    rows, drafting = len(demands) + sum(counts), sum(map(bool, counts))
-    keys = _keys(demands, counts)
+    rows, drafting = len(request_stats) + sum(counts), sum(map(bool, counts))
+    keys = _keys(request_stats, counts)
     best = (counts.copy(), tokens / costs.round(rows, keys, drafting))
     for value, index in sorted(offers, reverse=True):
         drafting += not counts[index]
         counts[index] += 1
-        rows, keys, tokens = rows + 1, keys + demands[index].context, tokens + value
+        rows, keys, tokens = rows + 1, keys + request_stats[index].context, tokens + value
         rate = tokens / costs.round(rows, keys, drafting)
         if rate > best[1]:
             best = (counts.copy(), rate)
@@ -160,12 +166,14 @@ def _share_rows(costs: Costs, demands: Sequence[Demand]) -> tuple[list[int], flo
     return best
 
 
-def _priced_plan(costs: Costs, demand: Demand, count: int, other_rows: int, rate: float) -> Plan:
+def _priced_plan(
+    costs: Costs, stats: RequestStats, count: int, other_rows: int, rate: float
+) -> Plan:
     """Leave room for an easy round, and let the prices stop the drafter in the others."""
-    attending = costs.per_key * demand.context
+    attending = costs.per_key * stats.context
     steps = [costs.step(other_rows + n) + n * attending for n in range(MAX_CHOSEN_BUDGET + 1)]
     prices = list(accumulate(((after - before) * rate for before, after in pairwise(steps)), max))
-    miss = 1 - demand.acceptance
+    miss = 1 - stats.acceptance
     easy = node_values(1 - _EASY_ROUND * miss, branching=False, count=MAX_CHOSEN_BUDGET)
     budget = max(count, sum(value > price for value, price in zip(easy, prices, strict=True)))
     branches_pay = budget > 1 and _DOUBTFUL_ROUND * _RUNNER_UP * miss > prices[1]

@@ -11,7 +11,13 @@ from typing import Literal
 from prometheus_client.metrics_core import Metric
 
 from paceline.router.affinity import Candidate, choose_target
-from paceline.router.policy import Costs, Demand, Wish, choose_plans, overlap_pays
+from paceline.router.policy import (
+    Costs,
+    RequestStats,
+    SpeculationOptions,
+    choose_plans,
+    overlap_pays,
+)
 from paceline_workers.requests import Plan
 
 Role = Literal["target", "drafter", "ingress", "router"]
@@ -38,12 +44,12 @@ class Replica:
 @dataclass(frozen=True)
 class Load:
     costs: Costs
-    demands: Mapping[str, Demand]
+    request_stats: Mapping[str, RequestStats]
     """By request id, oldest first."""
     max_num_seqs: int
     acceptance: float
     """Over all of the replica's recent requests."""
-    landmarks: Sequence[bytes] = ()
+    routing_hashes: Sequence[bytes] = ()
     """Of the prefixes that it has cached."""
 
 
@@ -56,11 +62,16 @@ class Plans:
 
 
 def plan_load(load: Load) -> Plans:
-    running = dict(list(load.demands.items())[: load.max_num_seqs])
-    demands = list(running.values())
-    plans = choose_plans(load.costs, demands) if demands else []
-    overlap = load.costs.parallel and len(demands) > 1 and overlap_pays(load.costs, demands)
-    joined = [*demands[: load.max_num_seqs - 1], Demand(Wish(), load.acceptance)]
+    running = dict(list(load.request_stats.items())[: load.max_num_seqs])
+    request_stats = list(running.values())
+    plans = choose_plans(load.costs, request_stats) if request_stats else []
+    overlap = (
+        load.costs.parallel and len(request_stats) > 1 and overlap_pays(load.costs, request_stats)
+    )
+    joined = [
+        *request_stats[: load.max_num_seqs - 1],
+        RequestStats(SpeculationOptions(), load.acceptance),
+    ]
     return Plans(
         dict(zip(running, plans, strict=True)), choose_plans(load.costs, joined)[-1], overlap
     )
@@ -80,16 +91,18 @@ class Router:
     async def plan(self, replica: Replica, load: Load) -> Plans:
         await self.report(replica)
         self._targets[replica.id] = Candidate(
-            replica.requests, load.max_num_seqs, set(load.landmarks)
+            replica.requests, load.max_num_seqs, set(load.routing_hashes)
         )
         return plan_load(load)
 
-    async def route(self, landmarks: Sequence[bytes], avoid: Collection[str]) -> str | None:
+    async def route(self, routing_hashes: Sequence[bytes], avoid: Collection[str]) -> str | None:
         """The target for a request, which is counted there until that target next reports."""
         oldest = time.monotonic() - _SUSPECT_AFTER_SECONDS
         ready = {name for name, (at, each) in self._reports.items() if at > oldest and each.ready}
         live = ready - set(avoid)
-        chosen = choose_target({k: v for k, v in self._targets.items() if k in live}, landmarks)
+        chosen = choose_target(
+            {k: v for k, v in self._targets.items() if k in live}, routing_hashes
+        )
         if chosen:
             self._targets[chosen] = self._targets[chosen]._replace(
                 requests=self._targets[chosen].requests + 1

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from paceline_workers.target.steering import Steering
 
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Request
 from paceline_workers.target.grammar import Grammar
+from paceline_workers.target.logits_processor import LogitsProcessor
 
 
 class GrammarCompiler:
@@ -27,10 +27,10 @@ class GrammarCompiler:
         with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
             _ = self._vocabulary
 
-    async def steering(self, request: Request) -> Steering:
+    async def logits_processor(self, request: Request) -> LogitsProcessor:
         return await asyncio.wrap_future(self._threads.submit(self._compile, request))
 
-    def _compile(self, request: Request) -> Steering:
+    def _compile(self, request: Request) -> LogitsProcessor:
         assert request.grammar
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, request.grammar, log_level=0, limits=limits)
@@ -41,4 +41,6 @@ class GrammarCompiler:
             matcher.rollback(1)
         if matcher.is_error():
             raise PacelineError(f"the grammar or schema is refused: {matcher.get_error()}")
-        return Steering(request, self._config.vocab_size, Grammar(matcher, self._config.vocab_size))
+        return LogitsProcessor(
+            request, self._config.vocab_size, Grammar(matcher, self._config.vocab_size)
+        )

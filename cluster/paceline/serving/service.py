@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import Metric
 from paceline.config import Settings
 from paceline.errors import Overloaded, Unavailable
 from paceline.router.acceptance import Acceptance
-from paceline.router.policy import Costs, Demand, Wish
+from paceline.router.policy import Costs, RequestStats, SpeculationOptions
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline.serving.grammars import GrammarCompiler
 from paceline.serving.metrics import TargetMetrics
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # A report waits this long, so that it also covers the arrival that often follows a departure.
 _REPORT_DELAY_SECONDS = 0.1
 _ROUTER_MISSES_TO_WARN = 5
-_MAX_LANDMARKS = 1024
+_MAX_ROUTING_HASHES = 1024
 _PREDICTED_ACCEPTANCE = 0.9
 HUNG_STEP_SECONDS = 60.0
 _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
@@ -38,15 +38,15 @@ _TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
 @dataclass
 class _Stream:
-    wish: Wish
+    speculation: SpeculationOptions
     length: int
     predicted: bool
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
     commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
 
-    def demand(self, usual_acceptance: float) -> Demand:
+    def stats(self, usual_acceptance: float) -> RequestStats:
         prior = _PREDICTED_ACCEPTANCE if self.predicted else usual_acceptance
-        return Demand(self.wish, self.acceptance.estimate(prior), self.length)
+        return RequestStats(self.speculation, self.acceptance.estimate(prior), self.length)
 
 
 class TargetService:
@@ -92,12 +92,12 @@ class TargetService:
 
     @property
     def has_queue(self) -> bool:
-        return self.requests > self._engine.scheduler.seats
+        return self.requests > self._engine.scheduler.max_running
 
     @property
     def pressure(self) -> float:
-        """1 when its seats, or its cache, are full. A queue takes it higher."""
-        return max(self.requests / self._engine.scheduler.seats, self._cache_usage)
+        """1 at `max_num_seqs` requests, or with a full cache. A queue takes it higher."""
+        return max(self.requests / self._engine.scheduler.max_running, self._cache_usage)
 
     @property
     def details(self) -> dict[str, object]:
@@ -132,20 +132,24 @@ class TargetService:
         if self.failure:
             raise self.failure
 
-    async def generate(self, request: Request, wish: Wish) -> AsyncGenerator[list[Commit], None]:
+    async def generate(
+        self, request: Request, speculation: SpeculationOptions
+    ) -> AsyncGenerator[list[Commit], None]:
         """The request's commits as they are made. Closing the stream frees all its state."""
         request = self._within_context(request)
-        steering = await self.grammars.steering(request) if request.grammar else None
+        logits_processor = (
+            await self.grammars.logits_processor(request) if request.grammar else None
+        )
         if self.failure:
             raise Unavailable(f"the target has failed: {self.failure}")
         limit = self._settings.max_num_seqs + self._settings.max_queued_requests
         if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
         stream = self._streams[request.id] = _Stream(
-            wish, len(request.prompt) + len(request.output), bool(request.prediction)
+            speculation, len(request.prompt) + len(request.output), bool(request.prediction)
         )
-        plan, link = wish.constrain(self._newcomer), self.link
-        self._thread.call(lambda engine: engine.add(request, plan, link, steering))
+        plan, link = speculation.constrain(self._newcomer), self.link
+        self._thread.call(lambda engine: engine.add(request, plan, link, logits_processor))
         self.report_soon()
         try:
             while True:
@@ -224,18 +228,24 @@ class TargetService:
         while True:
             self._changed.clear()
             overall = self._acceptance.estimate()
-            demands = {
-                request_id: stream.demand(overall) for request_id, stream in self._streams.items()
+            request_stats = {
+                request_id: stream.stats(overall) for request_id, stream in self._streams.items()
             }
             engine, remote = self._engine, not isinstance(self.link, LocalLink)
             costs = Costs(
                 lower_hull(measured.steps), engine.draft_seconds, measured.per_key, remote
             )
-            landmarks = list(engine.scheduler.pool.landmarks)[-_MAX_LANDMARKS:]
+            routing_hashes = list(engine.scheduler.pool.routing_hashes)[-_MAX_ROUTING_HASHES:]
             try:
                 self._adopt(
                     await ask_router(
-                        Load(costs, demands, engine.scheduler.seats, overall, landmarks)
+                        Load(
+                            costs,
+                            request_stats,
+                            engine.scheduler.max_running,
+                            overall,
+                            routing_hashes,
+                        )
                     )
                 )
                 misses = 0

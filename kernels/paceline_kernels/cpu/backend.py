@@ -69,10 +69,10 @@ class NativeBackend(Backend):
         packed = Packed(self._arena, map(self.rounded, matrices))
         return NativeExperts(self.isa, routing, packed, self._exact)
 
-    def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
+    def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         if spec.value_dim % PANEL:
-            return super().delta_net(spec, seats)
-        return NativeDeltaNet(self.isa, spec, seats)
+            return super().delta_net(spec, state_slots)
+        return NativeDeltaNet(self.isa, spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         cache = super().cache(layers, pages, kv_heads, head_dim)

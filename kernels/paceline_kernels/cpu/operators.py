@@ -114,11 +114,11 @@ class NativeAttention(Attention):
 
 
 class NativeDeltaNet(DeltaNet):
-    def __init__(self, isa: int, spec: DeltaSpec, seats: int) -> None:
-        super().__init__(spec, seats)
+    def __init__(self, isa: int, spec: DeltaSpec, state_slots: int) -> None:
+        super().__init__(spec, state_slots)
         heads, taps = spec.value_heads, len(spec.convolution)
         channels = 2 * spec.key_heads * spec.key_dim + heads * spec.value_dim
-        self._isa, self._seats = isa, seats
+        self._isa, self._state_slots = isa, state_slots
         self._width = channels + heads * (spec.value_dim + 2)
         self._arguments = (
             *(self.states.data_ptr(), self.tails.data_ptr()),
@@ -129,8 +129,8 @@ class NativeDeltaNet(DeltaNet):
         )
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
-        if any(segment.seat >= self._seats for segment in layout.segments):
-            raise IndexError("a segment has a seat that does not exist")
+        if any(segment.state_slot >= self._state_slots for segment in layout.segments):
+            raise IndexError("a segment has a state slot that does not exist")
         self.hold(layout, projected)
         out = projected.new_empty(layout.rows, self.spec.value_heads * self.spec.value_dim)
         source, shape = address(projected, layout.rows, self._width), _layout_arguments(layout)

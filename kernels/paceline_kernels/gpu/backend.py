@@ -84,8 +84,8 @@ class TritonBackend(Backend):
         mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
         return TritonExperts(routing, list(map(self._planes, stacked)), mlp, self._deterministic)
 
-    def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
-        return TritonDeltaNet(spec, seats)
+    def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
+        return TritonDeltaNet(spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (2, layers, pages, PAGE_SIZE, kv_heads, head_dim)

@@ -48,7 +48,7 @@ def recur_kernel(
     parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
-    seats: tl.tensor,
+    state_slots: tl.tensor,
     settled: tl.tensor,
     rows: int,
     stride: int,
@@ -69,11 +69,11 @@ def recur_kernel(
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
     if start == end:
         return
-    seat, before = tl.load(seats + segment).to(tl.int64), tl.load(cached + segment)
+    state_slot, before = tl.load(state_slots + segment).to(tl.int64), tl.load(cached + segment)
     head, k_at, v_at, s_at, k_real, v_real = _columns(
         part, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TILED, BLOCK_K, BLOCK_V
     )
-    held = states + seat * KEY_DIM * VALUES + s_at
+    held = states + state_slot * KEY_DIM * VALUES + s_at
     state = tl.where(before > 0, tl.load(held, mask=k_real[:, None] & v_real, other=0.0), 0.0)
     # The state after the first `forked` ancestors that all the rows still to come have in common.
     trunk, forked = state, 0
@@ -121,7 +121,17 @@ def recur_kernel(
         channel, last = part * BLOCK_C + tl.arange(0, BLOCK_C), end - start - 1
         CHANNELS: tl.constexpr = 2 * KEYS + VALUES
         save_tail(
-            projected, tails, parents, start, last, seat, before, channel, stride, CHANNELS, TAPS
+            projected,
+            tails,
+            parents,
+            start,
+            last,
+            state_slot,
+            before,
+            channel,
+            stride,
+            CHANNELS,
+            TAPS,
         )
 
 
@@ -134,7 +144,7 @@ def commit_kernel(
     parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
-    seats: tl.tensor,
+    state_slots: tl.tensor,
     settled: tl.tensor,
     stride: int,
     KEY_HEADS: tl.constexpr,
@@ -157,11 +167,11 @@ def commit_kernel(
     for index in tl.static_range(1, len(layers)):
         if tl.program_id(2) == index:
             states, tails, projected, keys, fades, updates = layers[index]
-    seat, before = tl.load(seats + segment).to(tl.int64), tl.load(cached + segment)
+    state_slot, before = tl.load(state_slots + segment).to(tl.int64), tl.load(cached + segment)
     head, k_at, v_at, s_at, k_real, v_real = _columns(
         part, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TILED, BLOCK_K, BLOCK_V
     )
-    held = states + seat * KEY_DIM * VALUES + s_at
+    held = states + state_slot * KEY_DIM * VALUES + s_at
     state = tl.where(before > 0, tl.load(held, mask=k_real[:, None] & v_real, other=0.0), 0.0)
     start, leaf = tl.load(starts + segment).to(tl.int64), tl.load(leaves + segment)
     enter = tl.load(enters + start + leaf)
@@ -176,7 +186,9 @@ def commit_kernel(
     tl.store(held, state, mask=k_real[:, None] & v_real)
     channel = part * BLOCK_C + tl.arange(0, BLOCK_C)
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
-    save_tail(projected, tails, parents, start, leaf, seat, before, channel, stride, CHANNELS, TAPS)
+    save_tail(
+        projected, tails, parents, start, leaf, state_slot, before, channel, stride, CHANNELS, TAPS
+    )
 
 
 @kernel
@@ -190,7 +202,7 @@ def _columns(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A part's head; its offsets in a row's keys and values and in a seat's state; their masks."""
+    """A part's head; its offsets in a row's keys and values and in a state; their masks."""
     PARTS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V
     head, dim = part // PARTS, tl.arange(0, BLOCK_K)
     column = part % PARTS * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
@@ -212,7 +224,7 @@ class TritonDeltaNet(DeltaNet):
         recur_kernel[parts, layout.count](
             *(*prepared, updates, out, projected, self.states, self.tails),
             *(rows.positions, rows.enters, rows.parents),
-            *(segments.starts, segments.cached, segments.seats, segments.settled),
+            *(segments.starts, segments.cached, segments.state_slots, segments.settled),
             *(layout.rows, projected.stride(0), *sizes),
             num_warps=1,
         )
@@ -231,7 +243,7 @@ class TritonDeltaNet(DeltaNet):
             commit_kernel[parts, layout.count, len(group)](
                 tuple((layer.states, layer.tails, *layer._held) for layer in group),
                 *(leaves, rows.enters, rows.exits, rows.parents),
-                *(segments.starts, segments.cached, segments.seats, segments.settled),
+                *(segments.starts, segments.cached, segments.state_slots, segments.settled),
                 *(group[0]._held[0].stride(0), *sizes),
                 num_warps=4,
             )
@@ -239,7 +251,7 @@ class TritonDeltaNet(DeltaNet):
             layer._held = []
 
     def _cut(self, warps: int) -> tuple[int, tuple[int, ...]]:
-        """How many programs share a seat's state and tail, and the kernels' constants."""
+        """How many programs share a state slot's state and tail, and the kernels' constants."""
         spec, block_k = self.spec, padded(self.spec.key_dim)
         block_v = min(warps * _STATE_PER_WARP // block_k, padded(spec.value_dim))
         parts = spec.value_heads * cdiv(spec.value_dim, block_v)

@@ -66,7 +66,7 @@ def prepare_kernel(
     parents: tl.tensor,
     starts: tl.tensor,
     cached: tl.tensor,
-    seats: tl.tensor,
+    state_slots: tl.tensor,
     settled: tl.tensor,
     rows: int,
     stride: int,
@@ -105,7 +105,7 @@ def prepare_kernel(
     channel = tl.where(head < 0, which * KEY_DIM, CHANNELS - (HEADS - head) * VALUE_DIM) + dim
     used = dim < tl.where(head < 0, KEY_DIM, VALUE_DIM)
     real, inputs = (own < length) & used, projected + start * stride
-    tail = tails + (tl.load(seats + segment).to(tl.int64) + 1) * (TAPS - 1) * CHANNELS
+    tail = tails + (tl.load(state_slots + segment).to(tl.int64) + 1) * (TAPS - 1) * CHANNELS
 
     index, mixed = own, tl.full([TILE, BLOCK_D], 0, tl.float32)
     for back in tl.static_range(TAPS):
@@ -142,7 +142,7 @@ def save_tail(
     parents: tl.tensor,
     start: tl.tensor,
     leaf: tl.tensor,
-    seat: tl.tensor,
+    state_slot: tl.tensor,
     before: tl.tensor,
     channel: tl.tensor,
     stride: int,
@@ -151,7 +151,7 @@ def save_tail(
 ) -> None:
     """Keeps the last inputs on the path to `leaf`, in channels that no other program touches."""
     tail, inputs = (
-        tails + (seat + 1) * (TAPS - 1) * CHANNELS,
+        tails + (state_slot + 1) * (TAPS - 1) * CHANNELS,
         projected + start.to(tl.int64) * stride,
     )
     age = tl.arange(0, 2 ** (TAPS - 2).bit_length())[:, None]
@@ -209,7 +209,7 @@ def prepare(layer: DeltaNet, projected: Tensor, layout: Layout) -> Prepared:
     prepare_kernel[cdiv(layout.longest, tile), layout.count, 2 * spec.key_heads + heads + 1](
         *(projected, layer.tails, spec.convolution, spec.decay, spec.step_bias, *made),
         *(rows.positions, rows.exits, rows.parents),
-        *(segments.starts, segments.cached, segments.seats, segments.settled),
+        *(segments.starts, segments.cached, segments.state_slots, segments.settled),
         *(layout.rows, projected.stride(0), spec.key_heads, heads, spec.key_dim, spec.value_dim),
         *(len(spec.convolution), tile, block),
     )

@@ -91,8 +91,8 @@ class Backend:
             routing, [(self.linear(mlp[:2], gated=True), self.linear([mlp.down])) for mlp in mlps]
         )
 
-    def delta_net(self, spec: DeltaSpec, seats: int) -> DeltaNet:
-        return DeltaNet(spec, seats)
+    def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
+        return DeltaNet(spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         shape = (2, layers, pages, kv_heads, PAGE_SIZE, head_dim)

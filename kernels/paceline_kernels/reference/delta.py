@@ -45,16 +45,16 @@ class DeltaSpec:
 
 
 class DeltaNet:
-    """One layer, with a state and a convolution tail for each seat.
+    """One layer, with a state and a convolution tail for each state slot.
 
     A settled segment changes them at once, and any other only at `commit`. A segment with nothing
-    cached starts from zero, whatever its seat holds.
+    cached starts from zero, whatever its state slot holds.
     """
 
-    def __init__(self, spec: DeltaSpec, seats: int) -> None:
+    def __init__(self, spec: DeltaSpec, state_slots: int) -> None:
         self.spec, empty = spec, spec.convolution.new_empty
-        self.states = empty(seats, spec.value_heads, spec.key_dim, spec.value_dim)
-        self.tails = empty(seats, len(spec.convolution) - 1, spec.channels)
+        self.states = empty(state_slots, spec.value_heads, spec.key_dim, spec.value_dim)
+        self.tails = empty(state_slots, len(spec.convolution) - 1, spec.channels)
         """The last rows from before the convolution."""
         self._held: list[Tensor] = []
 
@@ -67,9 +67,9 @@ class DeltaNet:
         self.hold(layout, projected)
         outputs = []
         for index, segment in enumerate(layout.segments):
-            rows, seat = layout.rows_of(index), segment.seat
+            rows, state_slot = layout.rows_of(index), segment.state_slot
             state, tail = (
-                held[seat] if segment.cached else torch.zeros_like(held[seat])
+                held[state_slot] if segment.cached else torch.zeros_like(held[state_slot])
                 for held in (self.states, self.tails)
             )
             history = torch.cat([tail, mixed[rows]])
@@ -85,7 +85,7 @@ class DeltaNet:
                 out, state = _solve(state, ancestors[piece, piece], *(x[:, piece] for x in inputs))
                 outputs.append(out.transpose(0, 1))
             if segment.settled:
-                self.states[seat], self.tails[seat] = state, history[len(ancestors) :]
+                self.states[state_slot], self.tails[state_slot] = state, history[len(ancestors) :]
         normed = rms_norm(torch.cat(outputs), spec.norm).flatten(1)
         return (normed * functional.silu(gates)).to(projected.dtype)
 

@@ -65,9 +65,9 @@ def test_the_context_is_the_longest_that_fits_unless_it_is_given(published):
         capacity_on(16, model=model)
 
 
-def test_a_context_that_is_cut_leaves_seats_for_a_recurrent_model(published):
+def test_a_context_that_is_cut_leaves_state_slots_for_a_recurrent_model(published):
     cut = capacity_on(32, model=published("Qwen3.6-27B"), weights="Q4_K_M")
-    assert (cut.positions < 262_144, cut.seats > 4, cut.snapshots > 1) == (True, True, True)
+    assert (cut.positions < 262_144, cut.state_slots > 4, cut.snapshots > 1) == (True, True, True)
 
 
 @pytest.mark.parametrize(("stated", "limited"), [("4096\n", True), ("max\n", False)])

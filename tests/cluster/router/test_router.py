@@ -9,7 +9,13 @@ from hypothesis import given, strategies
 from paceline.router import router
 from paceline.router.acceptance import EXPECTED_ACCEPTANCE, Acceptance
 from paceline.router.affinity import Candidate, choose_target
-from paceline.router.policy import Costs, Demand, Wish, choose_plans, overlap_pays
+from paceline.router.policy import (
+    Costs,
+    RequestStats,
+    SpeculationOptions,
+    choose_plans,
+    overlap_pays,
+)
 from paceline.router.router import Load, Replica, Router, plan_load
 from paceline_workers.requests import Plan, Round
 
@@ -18,7 +24,7 @@ GPU = Costs({1: 0.010, 64: 0.0105, 128: 0.012, 256: 0.022}, draft=0.00002)
 
 
 def plan(costs, requests=1, acceptance=0.6):
-    return choose_plans(costs, [Demand(Wish(), acceptance)] * requests)[0]
+    return choose_plans(costs, [RequestStats(SpeculationOptions(), acceptance)] * requests)[0]
 
 
 def test_budgets_shrink_as_load_grows():
@@ -38,18 +44,26 @@ def test_drafting_stops_when_it_does_not_pay():
 
 
 def test_rows_go_to_the_request_that_accepts_them():
-    good, poor = choose_plans(CPU, [Demand(Wish(), 0.9), Demand(Wish(), 0.15)])
+    good, poor = choose_plans(
+        CPU, [RequestStats(SpeculationOptions(), 0.9), RequestStats(SpeculationOptions(), 0.15)]
+    )
     assert good.budget > 3
     assert poor.mode == "off"
 
 
 def test_a_fixed_tree_counts_as_load():
-    crowded = choose_plans(GPU, [Demand(Wish("tree", 255), 0.6), Demand(Wish(), 0.6)])[1]
+    crowded = choose_plans(
+        GPU,
+        [
+            RequestStats(SpeculationOptions("tree", 255), 0.6),
+            RequestStats(SpeculationOptions(), 0.6),
+        ],
+    )[1]
     assert crowded.prices[0] > plan(GPU, requests=2).prices[0]
 
 
-wishes = strategies.builds(
-    Wish,
+asked = strategies.builds(
+    SpeculationOptions,
     strategies.sampled_from([None, "off", "chain", "tree"]),
     strategies.none() | strategies.integers(0, 255),
 )
@@ -61,20 +75,34 @@ curves = strategies.lists(strategies.floats(1e-4, 1), min_size=2, max_size=6).ma
 @given(
     curves,
     strategies.lists(
-        strategies.builds(Demand, wishes, strategies.floats(0, 1)), min_size=1, max_size=6
+        strategies.builds(RequestStats, asked, strategies.floats(0, 1)),
+        min_size=1,
+        max_size=6,
     ),
 )
-def test_wishes_are_honoured_on_any_curve(curve, demands):
-    for demand, chosen in zip(demands, choose_plans(Costs(curve, 0.001), demands), strict=True):
-        wish = demand.wish
-        if wish.mode == "off":
+def test_a_client_s_options_are_honoured_on_any_curve(curve, request_stats):
+    for stats, chosen in zip(
+        request_stats, choose_plans(Costs(curve, 0.001), request_stats), strict=True
+    ):
+        speculation = stats.speculation
+        if speculation.mode == "off":
             assert chosen == Plan()
-        elif wish.mode:
-            assert (chosen.mode, chosen.prices, chosen.patient) == (wish.mode, (), True)
-            assert chosen.budget >= 1 if wish.budget is None else chosen.budget == wish.budget
+        elif speculation.mode:
+            assert (chosen.mode, chosen.prices, chosen.wait_for_draft) == (
+                speculation.mode,
+                (),
+                True,
+            )
+            assert (
+                chosen.budget >= 1
+                if speculation.budget is None
+                else chosen.budget == speculation.budget
+            )
         else:
             assert (
-                len(chosen.prices) == chosen.budget <= (255 if wish.budget is None else wish.budget)
+                len(chosen.prices)
+                == chosen.budget
+                <= (255 if speculation.budget is None else speculation.budget)
             )
             assert list(chosen.prices) == sorted(chosen.prices)
 
@@ -91,8 +119,8 @@ def test_a_useless_drafter_is_dropped_and_later_tried_again():
 
 
 def test_waiting_requests_get_no_rows():
-    demands = {name: Demand(Wish(), 0.6) for name in "abc"}
-    assert plan_load(Load(CPU, demands, 1, 0.6)).by_request == {"a": plan(CPU)}
+    request_stats = {name: RequestStats(SpeculationOptions(), 0.6) for name in "abc"}
+    assert plan_load(Load(CPU, request_stats, 1, 0.6)).by_request == {"a": plan(CPU)}
 
 
 def test_a_drafter_that_is_always_late_is_dropped():
@@ -117,22 +145,29 @@ def test_a_new_router_admits_ignorance_and_a_silent_replica_is_forgotten(monkeyp
 
 
 def test_one_replica_gets_all_three_modes():
-    demands = [Demand(Wish(), acceptance) for acceptance in (0.97, 0.6, 0.05)]
-    modes = ([each.mode for each in choose_plans(GPU, demands * n)[:3]] for n in range(1, 14))
+    request_stats = [
+        RequestStats(SpeculationOptions(), acceptance) for acceptance in (0.97, 0.6, 0.05)
+    ]
+    modes = ([each.mode for each in choose_plans(GPU, request_stats * n)[:3]] for n in range(1, 14))
     assert ["chain", "tree", "off"] in modes
 
 
 def test_a_long_context_makes_rows_dearer():
     costs = replace(CPU, per_key=1e-6)
-    short, long = (choose_plans(costs, [Demand(Wish(), 0.6, n)])[0] for n in (100, 7000))
+    short, long = (
+        choose_plans(costs, [RequestStats(SpeculationOptions(), 0.6, n)])[0] for n in (100, 7000)
+    )
     assert short.budget > long.budget
     assert not long.prices or short.prices[0] < long.prices[0]
 
 
 def test_overlap_is_chosen_when_drafting_costs_more_than_reading_the_weights_twice():
-    demands, remote = [Demand(Wish("tree", 15), 0.8)] * 32, replace(GPU, parallel=True)
-    assert overlap_pays(replace(remote, draft=0.0005), demands)
-    assert not overlap_pays(remote, demands[:4])
+    request_stats, remote = (
+        [RequestStats(SpeculationOptions("tree", 15), 0.8)] * 32,
+        replace(GPU, parallel=True),
+    )
+    assert overlap_pays(replace(remote, draft=0.0005), request_stats)
+    assert not overlap_pays(remote, request_stats[:4])
 
 
 def test_a_request_follows_its_prefix_unless_that_target_is_overloaded():

@@ -26,7 +26,10 @@ REQUEST = Request("a", PROMPT, 40, SAMPLING, grammar=GRAMMAR, logprobs=2, prompt
 
 def run(engine, request, plan=OFF, link=None):
     engine.add(
-        request, plan, link, asyncio.run(GrammarCompiler(engine.model.config).steering(request))
+        request,
+        plan,
+        link,
+        asyncio.run(GrammarCompiler(engine.model.config).logits_processor(request)),
     )
     commits = finish(engine)["a"]
     scores = [each.chosen for c in commits for each in (*c.prompt_logprobs, *c.logprobs)]
@@ -72,7 +75,8 @@ def test_two_ranks_follow_the_same_rules():
 
 
 @pytest.mark.parametrize(
-    "place", ["paceline.frontend.grammar.precheck._run", "paceline.serving.grammars.Steering"]
+    "place",
+    ["paceline.frontend.grammar.precheck._run", "paceline.serving.grammars.LogitsProcessor"],
 )
 def test_slow_grammars_hold_up_nobody_else(monkeypatch, place):
     real, entered, released = pkgutil.resolve_name(place), threading.Event(), threading.Event()

@@ -31,14 +31,14 @@ on_every_backend = pytest.mark.parametrize("on", BACKENDS, ids=lambda each: type
 
 @cache
 def fixture_model(name, on):
-    return TargetModel(open_target(str(TARGETS / name)), on, 512, 8, seats=2)
+    return TargetModel(open_target(str(TARGETS / name)), on, 512, 8, state_slots=2)
 
 
-def forward(model, tokens, cuts, seat=0):
+def forward(model, tokens, cuts, state_slot=0):
     """In pieces, over pages that are out of order."""
     pieces = []
     for begin, end in zip([0, *cuts], [*cuts, len(tokens)], strict=True):
-        segment = Segment(PAGES, begin, chain(end - begin), seat, settled=True)
+        segment = Segment(PAGES, begin, chain(end - begin), state_slot, settled=True)
         residual, features = model.forward(
             torch.tensor(tokens[begin:end]), Layout([segment], model.backend.device)
         )
@@ -166,11 +166,11 @@ def test_fp8_is_expanded(config, suffix, span, tmp_path):
 @given(rounds=strategies.lists(trees, min_size=3, max_size=5), draws=strategies.randoms())
 def test_trees_and_accepted_paths_give_the_logits_of_plain_decoding(on, name, rounds, draws):
     model, text = fixture_model(name, on), [5, 6]
-    forward(model, text, [], seat=1)
+    forward(model, text, [], state_slot=1)
     seen = []
     for parents in rounds:
         tokens = [draws.randrange(300) for _ in parents]
-        layout = Layout([Segment(PAGES, len(text), parents, seat=1)], on.device)
+        layout = Layout([Segment(PAGES, len(text), parents, state_slot=1)], on.device)
         logits = model.logits(model.forward(torch.tensor(tokens), layout)[0]).cpu()
         path, other = (ancestors(parents, draws.randrange(len(parents))) for _ in range(2))
         model.keep(layout, torch.tensor(path[-1:]))
@@ -184,8 +184,8 @@ def test_trees_and_accepted_paths_give_the_logits_of_plain_decoding(on, name, ro
 
 
 @pytest.mark.parametrize("name", ["laguna/hf", "qwen35moe/hf"])
-def test_long_requests_that_share_seats_keep_their_text(name):
-    """They go round the ring, are preempted, and take over the seats of others."""
+def test_long_requests_that_share_state_slots_keep_their_text(name):
+    """They go round the ring, are preempted, and take over the state slots of others."""
     target = open_target(str(TARGETS / name))
     tight = support.target_engine((), pages=32, max_num_seqs=2, chunk_rows=500, target=target)
     assert tight.model.memory.ring_pages < 20
@@ -221,7 +221,7 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters", "token_kib", "seat_mib"),
+    ("name", "parameters", "token_kib", "state_slot_mib"),
     [
         ("Qwen3-8B", 8_190_735_360, 144, 0),
         ("Qwen3.6-27B", 26_895_998_464, 64, 150),
@@ -229,10 +229,10 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
         ("Laguna-XS.2", 33_442_617_088, 40, 122),
     ],
 )
-def test_real_dimensions_on_the_meta_device(name, parameters, token_kib, seat_mib):
+def test_real_dimensions_on_the_meta_device(name, parameters, token_kib, state_slot_mib):
     model = TargetModel(
         shapes_only(PUBLISHED[name]), Backend(torch.device("meta"), torch.bfloat16), 4096, 8
     )
     assert model.parameters == parameters
     assert model.memory.page_bytes(2) == 16 * token_kib * 1024
-    assert round(model.memory.seat_bytes(2) / 2**20) == seat_mib
+    assert round(model.memory.state_slot_bytes(2) / 2**20) == state_slot_mib

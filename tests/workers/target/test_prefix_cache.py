@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from paceline_kernels.layout import PAGE_SIZE
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.link.local import LocalLink
-from paceline_workers.prefixes import PAGE_TOKENS, landmarks
+from paceline_workers.prefixes import PAGE_TOKENS, routing_hashes
 from paceline_workers.requests import Request, Sampling
 from tests.support import (
     OFF,
@@ -92,8 +92,8 @@ def test_a_salt_keeps_prefixes_apart():
     engine = target_engine(max_cached=None)
     hits = [run(engine, replace(FIRST, cache_salt=salt))[0].cached_tokens for salt in "aba"]
     assert hits == [0, 0, 304]
-    assert set(landmarks(FIRST.prompt, "a")) <= set(engine.scheduler.pool.landmarks)
-    assert not set(landmarks(FIRST.prompt, "c")) & set(engine.scheduler.pool.landmarks)
+    assert set(routing_hashes(FIRST.prompt, "a")) <= set(engine.scheduler.pool.routing_hashes)
+    assert not set(routing_hashes(FIRST.prompt, "c")) & set(engine.scheduler.pool.routing_hashes)
 
 
 def test_an_abort_leaves_nothing_stale():

@@ -2,12 +2,12 @@
 
 import torch
 from hypothesis import given, strategies
-from paceline_workers.target.steering import Steering
 
 from paceline_kernels.noise import gumbel, noise_key
 from paceline_kernels.reference.sampling import adjust
 from paceline_kernels.rules import RuleWriter
 from paceline_workers.requests import Request, Sampling
+from paceline_workers.target.logits_processor import LogitsProcessor
 from paceline_workers.target.sampling import choose, rule_of
 from tests.support import backend
 
@@ -28,7 +28,7 @@ def test_matches_sorting(temperature, top_k, top_p, seed):
     chances = scaled.softmax(0)
     kept = (chances.cumsum(0) - chances < top_p) | (top_p == 1)
     sampling = Sampling(temperature, top_k, top_p, seed, {5: 4.0})
-    rule, entries = rule_of(sampling), Steering(Request("a", [1], 1, sampling), 300).entries
+    rule, entries = rule_of(sampling), LogitsProcessor(Request("a", [1], 1, sampling), 300).entries
     for position in range(5):
         expected = ids[kept][(scaled + gumbel(noise_key(seed, position), ids))[kept].argmax()]
         adjusted, writer = adjust(LOGITS, rule, entries, [], None), RuleWriter(1)
@@ -40,8 +40,10 @@ def test_matches_sorting(temperature, top_k, top_p, seed):
 def test_penalties_count_the_prompt_the_output_and_the_path():
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 2}
     sampling = Sampling(logit_bias={0: 2, 3: -9}, **penalties)
-    steering = Steering(Request("a", [0, 1, 1], 9, sampling, output=[2, 3, 3]), 6)
-    adjusted = adjust(torch.full([6], 4.0), rule_of(sampling), steering.entries, [3, 4], None)
+    logits_processor = LogitsProcessor(Request("a", [0, 1, 1], 9, sampling, output=[2, 3, 3]), 6)
+    adjusted = adjust(
+        torch.full([6], 4.0), rule_of(sampling), logits_processor.entries, [3, 4], None
+    )
     assert adjusted.tolist() == [3, 2, 2 - 0.75, -10 - 1.25, 2 - 0.75, 4]
 
 

@@ -53,7 +53,7 @@ class SelfAttention:
 
 class GatedDeltaNet:
     def __init__(
-        self, build: Builder, layer: str, described: stack.DeltaNet, norm: Norm, seats: int
+        self, build: Builder, layer: str, described: stack.DeltaNet, norm: Norm, state_slots: int
     ) -> None:
         module = f"{layer}.linear_attn"
         spec = DeltaSpec(
@@ -69,7 +69,7 @@ class GatedDeltaNet:
         )
         names = ("qkv", "z", "b", "a")
         self._project = build.linear([f"{module}.in_proj_{name}" for name in names], norm)
-        self.recurrence = build.backend.delta_net(spec, seats)
+        self.recurrence = build.backend.delta_net(spec, state_slots)
         self._out = build.linear([f"{module}.out_proj"])
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """What a target remembers of each sequence, and how large that is.
 
 Full attention keeps every position, in pages. All else has a fixed size, and belongs to the
-sequence's *seat*: each recurrent layer's state, and for the sliding layers a ring of pages, in
-which new positions overwrite those that have left the window.
+sequence's *state slot*: each recurrent layer's state, and for the sliding layers a ring of pages,
+in which new positions overwrite those that have left the window.
 """
 
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class MemoryPlan:
         widths = (layer.num_key_value_heads * layer.head_dim for layer in self.layers(sliding))
         return 2 * PAGE_SIZE * sum(widths) * itemsize
 
-    def seat_bytes(self, itemsize: int) -> int:
+    def state_slot_bytes(self, itemsize: int) -> int:
         floats = sum(
             mixer.linear_key_head_dim * mixer.value_width
             + (mixer.linear_conv_kernel_dim - 1) * mixer.channels

@@ -34,17 +34,17 @@ class TargetModel:
         positions: int,
         pages: int,
         taps: Sequence[int] = (),
-        seats: int = 1,
+        state_slots: int = 1,
         group: Collective | None = None,
     ) -> None:
         """With a `group`, the checkpoint is this rank's shard."""
         config = checkpoint.config
         self.config, self.backend, self.taps = config, backend, taps
-        self.positions, self.pages, self.seats = positions, pages, seats
+        self.positions, self.pages, self.state_slots = positions, pages, state_slots
         self.memory = MemoryPlan(config.stack, positions)
         self._group, self._ring_pages = group, self.memory.ring_pages
         self.cache = self._new_cache(pages, sliding=False)
-        self.rings = self._new_cache(seats * self._ring_pages, sliding=True)
+        self.rings = self._new_cache(state_slots * self._ring_pages, sliding=True)
 
         build = Builder(backend, checkpoint.weights, config.stack, positions)
         self.embed, self.head = _build_tables(build, config.head)
@@ -55,7 +55,7 @@ class TargetModel:
             norm = build.norm(f"{name}.input_layernorm")
             mixer: Sublayer
             if isinstance(layer.mixer, stack.DeltaNet):
-                mixer = GatedDeltaNet(build, name, layer.mixer, norm, seats)
+                mixer = GatedDeltaNet(build, name, layer.mixer, norm, state_slots)
             elif slides := self.memory.slides(layer.mixer):
                 mixer = SelfAttention(build, name, layer.mixer, norm, self.rings, next(ringed))
             else:
@@ -95,7 +95,7 @@ class TargetModel:
         if self._recurrences:
             self._recurrences[0].commit_all(self._recurrences, layout, leaves)
 
-    def copy_seat(self, source: int, destination: int) -> None:
+    def copy_state_slot(self, source: int, destination: int) -> None:
         for recurrence in self._recurrences:
             for held in (recurrence.states, recurrence.tails):
                 held[destination] = held[source]

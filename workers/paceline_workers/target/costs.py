@@ -17,7 +17,7 @@ _MAX_ROWS = 256
 _PASSES = 4
 _LONG_CONTEXT, _LONG_ROWS = 1024, 4
 _RATE = 0.01
-_PATIENCE_SECONDS = 5.0  # A large model on a CPU gets fewer passes.
+_TIME_LIMIT_SECONDS = 5.0  # A large model on a CPU gets fewer passes.
 
 
 @dataclass
@@ -72,7 +72,7 @@ def measure_step_costs(verifier: Verifies) -> StepCosts:
     costs = {1: fan(1)}
     while (rows := 2 * max(costs)) <= _MAX_ROWS and (rows <= 16 or costs[rows // 2] < 3 * costs[1]):
         costs[rows] = fan(rows)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIME_LIMIT_SECONDS
     for _ in range(_PASSES):
         # The first few rows decide most plans and are quick to time, so they get more tries.
         for rows in [*costs, *list(costs)[:4]]:

@@ -58,7 +58,7 @@ class DeviceVerifier(Verifier):
         self._table_width = pages_for(model.positions + MAX_TREE_ROWS)
         self._graphs = Graphs[None](device) if graphs else None
         self._steps: dict[Shape, Step] = {}
-        pages = min(model.seats, _MAX_ROWS) * self._table_width
+        pages = min(model.state_slots, _MAX_ROWS) * self._table_width
         layout = Layout.capacity(_MAX_ROWS, _MAX_ROWS, pages)
         rules = (
             _MAX_ROWS * (RECORD_WORDS + mask_words(vocab_size)) + _MAX_ENTRIES * ENTRY.itemsize // 4
@@ -77,7 +77,7 @@ class DeviceVerifier(Verifier):
     @property
     def shapes(self) -> list[Shape]:
         """Every one that a batch can have, the largest first."""
-        counts = range(1, min(self.model.seats, self._max_rows) + 1)
+        counts = range(1, min(self.model.state_slots, self._max_rows) + 1)
         shapes = {
             _shape(rows, count, longest)
             for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))

@@ -65,7 +65,7 @@ class Drafting:
         drafts = self._fetch(now, time.monotonic() + timeout, alone=not others)
 
         lacking = [s for s, peer in now.items() if s not in drafts and peer.link.alive]
-        deferred = later + [s for s in lacking if s.plan.patient]
+        deferred = later + [s for s in lacking if s.plan.wait_for_draft]
         self.tally.late_drafts += len(lacking) + len(later) - len(deferred)
         for peer in peers:  # What it is sent now, it works on while the target verifies.
             if (deferred or batch.chunks or peer.released) and peer.wait(deadline=0):
@@ -97,18 +97,18 @@ class Drafting:
             }
             asked = [sequence for sequences in by_peer.values() for sequence in sequences]
             drafts |= {s: draft for s in asked if (draft := wanting[s].draft(s))}
-            # The rest are catching up. They may hold up nobody else, nor outwait their patience.
-            patient = all(sequence.plan.patient for sequence in asked)
+            # The rest are catching up. They may hold up nobody else, nor wait past the deadline.
+            wait_for_draft = all(sequence.plan.wait_for_draft for sequence in asked)
             if drafts or not alone or len(asked) < len(wanting):
                 break
-            if time.monotonic() > deadline and not patient:
+            if time.monotonic() > deadline and not wait_for_draft:
                 break
         return drafts
 
     def _wait(self, peer: Peer, sequences: list[Sequence], deadline: float) -> bool:
-        """A drafter that is already late gets no more of an impatient request's time."""
-        patient = any(sequence.plan.patient for sequence in sequences)
-        peer.late = not peer.wait(math.inf if patient else 0 if peer.late else deadline)
+        """A drafter that is already late gets no more of the time of a request in `auto`."""
+        wait_for_draft = any(sequence.plan.wait_for_draft for sequence in sequences)
+        peer.late = not peer.wait(math.inf if wait_for_draft else 0 if peer.late else deadline)
         return not peer.late
 
     def _live_peers(self) -> list[Peer]:

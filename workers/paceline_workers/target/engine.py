@@ -17,14 +17,14 @@ from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.costs import StepCosts
 from paceline_workers.target.drafting import Drafting
 from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.logits_processor import LogitsProcessor
 from paceline_workers.target.parallel import Followers
 from paceline_workers.target.prefix_cache import PrefixCache
 from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
-from paceline_workers.target.steering import Steering
 from paceline_workers.target.verifier import Job, Outcome, Verifies
 
-# An impatient request waits for its draft as long as the last step took, and at least this long.
+# A request in `auto` waits for its draft as long as the last step took, and at least this long.
 MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 _NOISE_AHEAD = 32  # Positions: a block of drafts that is accepted whole, and the next block.
 
@@ -40,18 +40,15 @@ class TargetEngine:
         snapshots: int = 0,
         followers: Followers | None = None,
     ) -> None:
-        """The prefix cache keeps `max_cached` unused pages, and snapshots in the last few seats."""
+        """The prefix cache keeps `max_cached` unused pages, and `snapshots` state slots."""
         self.verifier, self.followers = verifier, followers
         self.model = model = verifier.model
-        pool, seats, memory = (
-            PagePool(model.pages, max_cached),
-            model.seats - snapshots,
-            model.memory,
-        )
-        spare_seats = range(seats, model.seats) if memory.seat_bytes(1) else None
-        self._prefixes = PrefixCache(pool, spare_seats, verifier.copy_seat)
+        pool, memory = PagePool(model.pages, max_cached), model.memory
+        max_running = model.state_slots - snapshots
+        spare = range(max_running, model.state_slots) if memory.state_slot_bytes(1) else None
+        self._prefixes = PrefixCache(pool, spare, verifier.copy_state_slot)
         self.scheduler = Scheduler(
-            pool, self._prefixes, seats, chunk_rows, memory.max_rows, memory.max_drafts
+            pool, self._prefixes, max_running, chunk_rows, memory.max_rows, memory.max_drafts
         )
         self.costs: StepCosts | None = None
         """If given, kept current by every step."""
@@ -68,17 +65,17 @@ class TargetEngine:
         request: Request,
         plan: Plan,
         link: Link | None = None,
-        steering: Steering | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> None:
-        """A grammar is slow to compile and to replay, so its steering is made elsewhere."""
-        assert steering or not request.grammar
+        """A grammar is slow to compile and to replay, so its logits processor is made elsewhere."""
+        assert logits_processor or not request.grammar
         room = self.model.positions - len(request.prompt)
         if not (request.prompt and len(request.output) < request.max_tokens <= room):
             raise ValueError("the request is empty, or does not fit the context limit")
         sequence = self.sequences[request.id] = Sequence(
             request,
             plan,
-            steering or Steering(request, self.model.config.vocab_size),
+            logits_processor or LogitsProcessor(request, self.model.config.vocab_size),
             [*request.prompt, *request.output],
         )
         self.scheduler.waiting.append(sequence)
@@ -121,9 +118,11 @@ class TargetEngine:
     def _draft(self, batch: Batch, timeout: float) -> dict[Sequence, Draft | None]:
         drafts = self.drafting.collect(batch, timeout)
         for sequence, draft in drafts.items():
-            if draft and sequence.steering.masks(len(draft.tokens)):  # Masks depend on the tokens.
+            if draft and sequence.logits_processor.masks(
+                len(draft.tokens)
+            ):  # Masks depend on the tokens.
                 drafts[sequence] = draft = self._resolved(draft)
-            if (grammar := sequence.steering.grammar) and sequence.plan.mode != "off":
+            if (grammar := sequence.logits_processor.grammar) and sequence.plan.mode != "off":
                 limits = sequence.plan.budget, sequence.max_depth, sequence.request.stop_token_ids
                 shaped = grammar.shape(draft or NO_DRAFT, *limits)
                 if shaped.tokens or draft:
@@ -191,7 +190,7 @@ class TargetEngine:
 def _commit(
     sequence: Sequence, job: Job, outcome: Outcome, tokens: list[int], verified: Round | None
 ) -> Commit:
-    grammar = sequence.steering.grammar
+    grammar = sequence.logits_processor.grammar
     error = grammar.error if grammar else None
     return Commit(
         sequence.id,

@@ -11,7 +11,7 @@ from paceline_workers.requests import Request
 from paceline_workers.target.grammar import Grammar, Path
 
 
-class Steering:
+class LogitsProcessor:
     """A function of the output so far, so a resumed request reaches the same state."""
 
     def __init__(self, request: Request, vocab_size: int, grammar: Grammar | None = None) -> None:
@@ -67,13 +67,13 @@ class Steering:
 class TreeMasks(Mapping[int, Mask | None]):
     """By row. Each is worked out when it is asked for, so a walk pays only for its own path."""
 
-    steering: Steering
+    logits_processor: LogitsProcessor
     tokens: Sequence[int]
     segment: Segment
 
     def __getitem__(self, row: int) -> Mask | None:
         path = tuple(self.tokens[at] for at in self.segment.path_to(row)[1:])
-        return self.steering.mask_after(path)
+        return self.logits_processor.mask_after(path)
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(len(self)))

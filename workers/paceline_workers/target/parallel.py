@@ -100,9 +100,9 @@ class ParallelVerifier:
         self._followers.send(methodcaller("verify", jobs))
         return self._own.verify(jobs, meanwhile)
 
-    def copy_seat(self, source: int, destination: int) -> None:
-        self._followers.send(methodcaller("copy_seat", source, destination))
-        self._own.copy_seat(source, destination)
+    def copy_state_slot(self, source: int, destination: int) -> None:
+        self._followers.send(methodcaller("copy_state_slot", source, destination))
+        self._own.copy_state_slot(source, destination)
 
     def warm_up(self) -> None:
         self._own.warm_up()

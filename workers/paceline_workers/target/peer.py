@@ -48,7 +48,7 @@ class Peer:
         self.sequences: dict[Sequence, _Progress] = {}
         self.released: list[str] = []
         self.late = False
-        """Whether the unanswered message has already kept an impatient request waiting."""
+        """Whether the unanswered message has already kept a request in `auto` waiting."""
         self.seconds = 0.0
         """What the drafter took over its last answer."""
         self._round, self._tally = 0, tally

@@ -1,7 +1,8 @@
 """Starting a sequence from what earlier ones have left in the cache.
 
-Features lie beside their pages, so a hit brings them along. A seat cannot be cut back to an earlier
-position, so where a model has any, a hit ends at a *snapshot*: a copy of a seat, taken at a mark.
+Features lie beside their pages, so a hit brings them along. A state slot cannot be cut back to an
+earlier position, so where a model has any, a hit ends at a *snapshot*: a copy of a state slot,
+taken at a mark.
 """
 
 from collections.abc import Callable
@@ -13,16 +14,22 @@ from paceline_workers.target.sequence import Sequence
 
 class PrefixCache:
     def __init__(
-        self, pool: PagePool, spare_seats: range | None, copy_seat: Callable[[int, int], None]
+        self,
+        pool: PagePool,
+        spare: range | None,
+        copy_state_slot: Callable[[int, int], None],
     ) -> None:
-        """`spare_seats` are for snapshots, and None if the model keeps nothing in its seats."""
-        self._pool, self._copy_seat = pool, copy_seat
-        self._stateful, self._free_seats = spare_seats is not None, list(spare_seats or ())
+        """`spare` state slots are for snapshots. It is None if the model keeps nothing in them."""
+        self._pool, self._copy = pool, copy_state_slot
+        self._stateful, self._free_slots = (
+            spare is not None,
+            list(spare or ()),
+        )
         self._snapshots: dict[bytes, int] = {}
         """The least recently used first."""
 
     def start(self, sequence: Sequence, slots: int) -> bool:
-        """Give a seated sequence pages for `slots`, as many of them written as can be."""
+        """Give a sequence pages for `slots`, as many of them written as can be."""
         last = len(sequence.tokens) - 1  # Its row must be run, for the logits.
         keys = sequence.keys[: 0 if sequence.scores_prompt else last // PAGE_SIZE]
         hit = known = self._pool.known(keys)
@@ -34,9 +41,9 @@ class PrefixCache:
             return False
         sequence.cached = sequence.reused = hit * PAGE_SIZE
         if self._stateful and hit:
-            self._snapshots[keys[hit - 1]] = seat = self._snapshots.pop(keys[hit - 1])
-            self._copy_seat(seat, sequence.seat)
-        if self._free_seats or self._snapshots:
+            self._snapshots[keys[hit - 1]] = state_slot = self._snapshots.pop(keys[hit - 1])
+            self._copy(state_slot, sequence.state_slot)
+        if self._free_slots or self._snapshots:
             # Where it parts from a known prefix, others are likely to as well.
             marks = (*(sequence.request.marks or [last]), known * PAGE_SIZE)
             pages = {min(mark, last) // PAGE_SIZE for mark in marks}
@@ -53,7 +60,7 @@ class PrefixCache:
         if sequence.marks[:1] == [sequence.cached]:
             del sequence.marks[0]
             if keys[whole - 1] not in self._snapshots:
-                if not self._free_seats:
-                    self._free_seats.append(self._snapshots.pop(next(iter(self._snapshots))))
-                self._snapshots[keys[whole - 1]] = seat = self._free_seats.pop()
-                self._copy_seat(sequence.seat, seat)
+                if not self._free_slots:
+                    self._free_slots.append(self._snapshots.pop(next(iter(self._snapshots))))
+                self._snapshots[keys[whole - 1]] = state_slot = self._free_slots.pop()
+                self._copy(sequence.state_slot, state_slot)

@@ -24,7 +24,7 @@ class Scheduler:
         self,
         pool: PagePool,
         prefixes: PrefixCache,
-        seats: int,
+        max_running: int,
         chunk_rows: int,
         rows_each: int,
         max_drafts: int,
@@ -33,12 +33,12 @@ class Scheduler:
 
         Requests whose budgets do not fit in `max_drafts` wait their turn.
         """
-        self.pool, self.seats, self._prefixes = pool, seats, prefixes
+        self.pool, self.max_running, self._prefixes = pool, max_running, prefixes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._shortest_first = False
-        self._free_seats = list(reversed(range(seats)))
+        self._free_state_slots = list(reversed(range(max_running)))
         self._chunk_rows, self._rows_each, self._max_drafts = chunk_rows, rows_each, max_drafts
 
     def schedule(self) -> Batch:
@@ -65,7 +65,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self._unseat(sequence)
+            self._release(sequence)
         else:
             self.waiting.remove(sequence)
         if not self.running and self.pool.used:
@@ -74,7 +74,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
         while not self._reserve(sequence):
             youngest = self.running[-1]
-            self._unseat(youngest)
+            self._release(youngest)
             youngest.cached = 0
             self.waiting.appendleft(youngest)
             self.preemptions += 1
@@ -84,18 +84,18 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        while self.waiting and self._free_seats:
+        while self.waiting and self._free_state_slots:
             sequence = self.waiting[0]
-            sequence.seat = self._free_seats[-1]
+            sequence.state_slot = self._free_state_slots[-1]
             if not self._prefixes.start(sequence, len(sequence.tokens) + sequence.plan.budget):
                 return
-            self._free_seats.pop()
+            self._free_state_slots.pop()
             self.running.append(self.waiting.popleft())
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
-        self._free_seats.append(sequence.seat)
+        self._free_state_slots.append(sequence.state_slot)
 
     def _reserve(self, sequence: Sequence) -> bool:
         return self.pool.grow(sequence.pages, len(sequence.tokens) + sequence.plan.budget)

@@ -7,7 +7,7 @@ from paceline_workers.link.messages import Draft
 from paceline_workers.paging import Pages, no_pages
 from paceline_workers.prefixes import PrefixKeys
 from paceline_workers.requests import FinishReason, Logprobs, Plan, Request
-from paceline_workers.target.steering import Steering, TreeMasks
+from paceline_workers.target.logits_processor import LogitsProcessor, TreeMasks
 from paceline_workers.target.verifier import Job
 
 
@@ -15,18 +15,18 @@ from paceline_workers.target.verifier import Job
 class Sequence:
     request: Request
     plan: Plan
-    steering: Steering
+    logits_processor: LogitsProcessor
     tokens: list[int]
     """The prompt, then the output. The last output token is the anchor: chosen, but not yet run."""
     cached: int = 0
     """How many leading tokens have their keys, values and features in `pages`."""
     pages: Pages = field(default_factory=no_pages)
-    seat: int = 0
+    state_slot: int = 0
     """Its own while it runs."""
     reused: int = 0
     """How many of those cached came from the prefix cache."""
     marks: list[int] = field(default_factory=list)
-    """Positions ahead at which its chunks must end, for a snapshot of its seat."""
+    """Positions ahead at which its chunks must end, for a snapshot of its state slot."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -61,20 +61,32 @@ class Sequence:
         return "length" if self.generated == self.request.max_tokens else None
 
     def round(self, draft: Draft) -> Job:
-        segment = Segment(self.pages, self.cached, draft.parents, self.seat, not draft.tokens)
-        tokens, steering, request = [self.tokens[-1], *draft.tokens], self.steering, self.request
-        masks = TreeMasks(steering, tokens, segment) if steering.masks(len(draft.tokens)) else None
-        return Job(tokens, segment, request.sampling, steering.entries, masks, request.logprobs)
+        segment = Segment(self.pages, self.cached, draft.parents, self.state_slot, not draft.tokens)
+        tokens, logits_processor, request = (
+            [self.tokens[-1], *draft.tokens],
+            self.logits_processor,
+            self.request,
+        )
+        masks = (
+            TreeMasks(logits_processor, tokens, segment)
+            if logits_processor.masks(len(draft.tokens))
+            else None
+        )
+        return Job(
+            tokens, segment, request.sampling, logits_processor.entries, masks, request.logprobs
+        )
 
     def chunk(self, rows: int) -> Job:
-        segment = Segment(self.pages, self.cached, chain(rows), self.seat, settled=True)
-        steering, end = self.steering, self.cached + rows
+        segment = Segment(self.pages, self.cached, chain(rows), self.state_slot, settled=True)
+        logits_processor, end = self.logits_processor, self.cached + rows
         given = self.tokens[self.cached + 1 : end + 1] if self.scores_prompt else []
         job = Job(self.tokens[self.cached : end], segment, None, given=given)
         if rows == self.backlog and not self.generated:
-            masks = {rows - 1: steering.mask_after(())} if steering.masks(0) else None
+            masks = (
+                {rows - 1: logits_processor.mask_after(())} if logits_processor.masks(0) else None
+            )
             job = job._replace(
-                sampling=self.request.sampling, entries=steering.entries, masks=masks
+                sampling=self.request.sampling, entries=logits_processor.entries, masks=masks
             )
         return job._replace(logprobs=self.request.logprobs)
 
@@ -84,5 +96,5 @@ class Sequence:
         if not stops.isdisjoint(taken):
             taken = taken[: 1 + min(map(taken.index, stops.intersection(taken)))]
         self.tokens += taken
-        self.steering.extend(taken)
+        self.logits_processor.extend(taken)
         return taken

@@ -68,7 +68,7 @@ class Verifies(Protocol):
     ) -> tuple[list[Outcome], Tensor]:
         """Also returns every row's features, which last on the device until the next step."""
 
-    def copy_seat(self, source: int, destination: int) -> None: ...
+    def copy_state_slot(self, source: int, destination: int) -> None: ...
 
     def warm_up(self) -> None:
         """Do now what would otherwise delay the first requests. Overwrites the cache."""
@@ -112,8 +112,8 @@ class Verifier:
         token_after = cache(partial(self._choose, job, logits))
         return outcome_of(job, job.segment.walk(job.tokens, token_after), token_after)
 
-    def copy_seat(self, source: int, destination: int) -> None:
-        self.model.copy_seat(source, destination)
+    def copy_state_slot(self, source: int, destination: int) -> None:
+        self.model.copy_state_slot(source, destination)
 
     def warm_up(self) -> None:
         pass

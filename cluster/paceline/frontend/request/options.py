@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, Strict, model_validator
 
 from paceline.frontend.request.fields import Fields, Json, Schema
-from paceline.router.policy import Wish
+from paceline.router.policy import SpeculationOptions
 from paceline_workers.requests import MAX_BUDGET
 
 SpeculationMode = Literal["auto", "off", "chain", "tree"]
@@ -41,8 +41,8 @@ class Speculation(Fields):
     trace: bool = False
 
     @property
-    def wish(self) -> Wish:
-        return Wish(None if self.mode == "auto" else self.mode, self.budget)
+    def asked(self) -> SpeculationOptions:
+        return SpeculationOptions(None if self.mode == "auto" else self.mode, self.budget)
 
 
 class StructuredOutputs(Fields):

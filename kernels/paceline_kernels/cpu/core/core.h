@@ -81,7 +81,7 @@ struct Cache {
 struct Layout {
   int rows, segments;
   const int32_t *positions, *slots, *enters, *exits, *parents;
-  const int32_t *starts, *cached, *seats, *settled, *table_starts, *tables;
+  const int32_t *starts, *cached, *state_slots, *settled, *table_starts, *tables;
 };
 
 enum class Gate { kNone, kSigmoid, kSoftplus };
@@ -106,8 +106,8 @@ struct DeltaCall {
   const float* projected;  // [rows, channels + value_heads * (value_dim + 2)]
   float* out;              // [rows, value_heads, value_dim]
   Layout layout;
-  float* states;           // [seats, value_heads, key_dim, value_dim]
-  float* tails;            // [seats, taps - 1, channels]
+  float* states;           // [state_slots, value_heads, key_dim, value_dim]
+  float* tails;            // [state_slots, taps - 1, channels]
   int key_heads, value_heads, key_dim, value_dim, taps;
   bool tiled;
   const float *convolution, *decay, *step_bias;

@@ -8,7 +8,7 @@ inline const float* delta_input(const DeltaCall& call, int segment, int index) {
   const Layout& layout = call.layout;
   if (index >= 0) return call.row(layout.starts[segment] + index);
   if (!layout.cached[segment]) return nullptr;
-  return call.tails + (size_t(layout.seats[segment] + 1) * (call.taps - 1) + index) * call.channels();
+  return call.tails + (size_t(layout.state_slots[segment] + 1) * (call.taps - 1) + index) * call.channels();
 }
 
 // One row's queries, keys and values, from the row and its ancestors.
@@ -56,7 +56,7 @@ inline void run_head(const DeltaCall& call, const float* mixed, int segment, int
   const Layout& layout = call.layout;
   const int keys = call.key_dim, values = call.value_dim, strip = keys * kLanes;
   const int key_head = call.tiled ? head % call.key_heads : head * call.key_heads / call.value_heads;
-  float* state = call.states + (size_t(layout.seats[segment]) * call.value_heads + head) * keys * values;
+  float* state = call.states + (size_t(layout.state_slots[segment]) * call.value_heads + head) * keys * values;
   const auto out_of = [&](int row) { return call.out + (size_t(row) * call.value_heads + head) * values; };
   const std::vector<DeltaStep> steps = plan_steps(call, segment, head);
   int levels = 1;
@@ -96,7 +96,7 @@ inline void run_head(const DeltaCall& call, const float* mixed, int segment, int
 inline void save_tail(const DeltaCall& call, int segment) {
   const Layout& layout = call.layout;
   const int rows = layout.starts[segment + 1] - layout.starts[segment], channels = call.channels();
-  float* tail = call.tails + size_t(layout.seats[segment]) * (call.taps - 1) * channels;
+  float* tail = call.tails + size_t(layout.state_slots[segment]) * (call.taps - 1) * channels;
   for (int index = rows - (call.taps - 1); index < rows; ++index, tail += channels) {
     const float* x = delta_input(call, segment, index);
     x ? void(std::copy_n(x, channels, tail)) : void(std::fill_n(tail, channels, 0.0f));

@@ -68,7 +68,7 @@ async def _ask_server(remote: Remote, prompt: str, options: Options) -> Sample:
     }
     if remote.owner == "paceline":
         body["speculation"]["trace"] = True
-    elif options.speculation.wish == Options().speculation.wish:
+    elif options.speculation.asked == Options().speculation.asked:
         body.pop("speculation", None)  # So that `auto` works on servers that refuse the field.
     if remote.owner not in ("paceline", "vllm", "sglang"):
         body.pop("cache_salt", None)
