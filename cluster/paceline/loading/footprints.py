@@ -13,6 +13,7 @@ from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.memory import MemoryPlan
 
 _BUFFER_BYTES = 64 * 2**20  # The inputs and outputs that both engines' graphs share.
+_SPLIT_BYTES = 8 * 4  # Deterministic attention has eight parts in float32, even for a prompt.
 _MOST_BLOCKS = 256  # No more requests than this draft in one step.
 
 
@@ -30,6 +31,8 @@ class TargetFootprint:
         """Of one position."""
         self._vocab_size, self._chunk = checkpoint.config.vocab_size, chunk_rows(settings, backend)
         self._graphs = not settings.enforce_eager
+        widest = max(each.num_attention_heads * each.head_dim for each in self.stack.attentions)
+        self._split_bytes = _SPLIT_BYTES * widest if settings.deterministic else 0
 
     def needs(self, graph_rows: int, state_slots: int) -> dict[str, int]:
         """Graphs share one pool of memory, apart from that of other steps."""
@@ -38,7 +41,7 @@ class TargetFootprint:
         def step(rows: int, held_rows: int) -> int:
             logits = graph_rows * self._vocab_size
             own = _step_bytes(self.stack, self.itemsize, rows, logits, held_rows)
-            return own + 2 * rows * result_bytes
+            return own + rows * (2 * result_bytes + self._split_bytes)
 
         tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + state_slots
         needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}

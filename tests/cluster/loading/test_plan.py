@@ -134,22 +134,29 @@ def test_a_load_takes_what_was_planned(tmp_path, name, changes, weights, drafter
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "drafter", "rows"),
+    ("name", "weights", "drafter", "rows", "deterministic"),
     [
-        ("Qwen3-8B", None, {}, 256),
-        ("Qwen3.6-27B", "Q4_K_M", DSPARK_KEYS, 64),
-        ("Qwen3.6-35B-A3B", "Q4_K_M", {}, 128),
+        ("Qwen3-8B", None, {}, 256, False),
+        ("Qwen3.6-27B", "Q4_K_M", DSPARK_KEYS, 64, False),
+        ("Qwen3.6-35B-A3B", "Q4_K_M", {}, 128, False),
+        ("Qwen3.6-35B-A3B", "Q4_K_M", {}, 64, True),
     ],
 )
 def test_the_largest_steps_stay_within_their_estimates(
-    monkeypatch, tmp_path, name, weights, drafter, rows
+    monkeypatch, tmp_path, name, weights, drafter, rows, deterministic
 ):
     triton = pytest.importorskip("triton", reason="Triton is only installed on Linux")
     for kind in (triton.JITFunction, triton.runtime.interpreter.InterpretedFunction):
         monkeypatch.setattr(kind, "run", lambda *_, **__: None)
     monkeypatch.setattr(capacity, "GRAPH_ROWS", [rows])
     target, drafter = write_pair(tmp_path, name, drafter, num_hidden_layers=4)
-    settings = Settings(model=target, drafter=drafter, max_model_len=4096, max_num_seqs=4)
+    settings = Settings(
+        model=target,
+        drafter=drafter,
+        max_model_len=4096,
+        max_num_seqs=4,
+        deterministic=deterministic,
+    )
     models = describe_models(settings, weights)
     planned = Setup(settings, models, 1, 24 * GIB).plan().card_bytes
     engine, drafting = engines.load_colocated(settings, models, card=Card(24 * GIB))

@@ -134,3 +134,16 @@ def test_a_preempted_request_gives_its_pages_to_the_others():
     for each in commits.values():
         assert tokens_of(each) == GREEDY
         assert all(verified.tokens for verified in rounds_of(each)[:-1])
+
+
+def test_features_that_overflow_spoil_no_other_request():
+    engine, ask = drafter_engine(), Ask(False, 3, 9, (1e-9,) * 3, 0, 0)
+
+    def drafted(target, tokens, features):
+        update = Update("a", tokens, len(features), ask)
+        (reply,) = engine.answer([engine.accept(target, DraftRequest(1, [], [update], features))])
+        return len(reply.drafts["a"].tokens)
+
+    assert drafted(0, [1, 2], torch.full((1, 192), torch.inf)) == 0
+    drafted(0, [3], torch.zeros(1, 192))
+    assert drafted(1, [1, 2], torch.ones(1, 192)) == 3

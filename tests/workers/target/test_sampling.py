@@ -6,7 +6,7 @@ from hypothesis import given, strategies
 from paceline_kernels.noise import gumbel, noise_key
 from paceline_kernels.reference.sampling import adjust
 from paceline_kernels.rules import RuleWriter
-from paceline_workers.requests import Request, Sampling
+from paceline_workers.requests import ReasoningLimit, Request, Sampling
 from paceline_workers.target.logits_processor import LogitsProcessor
 from paceline_workers.target.sampling import choose, rule_of
 from tests.support import backend
@@ -50,3 +50,9 @@ def test_penalties_count_the_prompt_the_output_and_the_path():
 def test_a_vanishing_temperature_is_greedy():
     for top_p in (0.5, 1.0):
         assert choose(BACKEND, LOGITS, Sampling(1e-300, top_p=top_p), 0) == LOGITS.argmax()
+
+
+def test_the_end_of_reasoning_is_forced_even_if_it_is_an_early_stop():
+    limits = {"min_tokens": 4, "reasoning_limit": ReasoningLimit(0, None, 5)}
+    request = Request("a", [1], 9, stop_token_ids=frozenset([5]), **limits)
+    assert LogitsProcessor(request, 32).mask_after(()) == bytes([1 << 5, 0, 0, 0])

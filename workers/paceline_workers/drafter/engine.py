@@ -1,5 +1,6 @@
 """The drafter engine: apply the targets' updates, and answer each ask with a tree."""
 
+import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -152,6 +153,8 @@ class DrafterEngine:
             if not (ask.prices and found.tokens):
                 return found
             seen = evidence(found, confidence)
+            if math.isnan(sum(seen)):  # It would spoil the calibration that all requests share.
+                return NO_GUESSES
             state.pending_guesses[path] = calibration, seen, found.tokens[0]
             return calibration.apply(found, seen)
 

@@ -54,12 +54,12 @@ class LogitsProcessor:
         if length >= request.min_tokens and not (limit and length >= limit.tokens):
             return mask
         allowed = int.from_bytes(mask, "little") if mask else (1 << self._vocab_size) - 1
-        if length < request.min_tokens:  # A grammar that is complete still ends.
-            allowed = allowed & ~sum(1 << token for token in request.stop_token_ids) or allowed
         if limit and length >= limit.tokens:
             opened, closed = (t in self._generated or t in path for t in limit[1:])
             if (opened or limit.opener is None) and not closed:  # Not in the middle of a character.
                 allowed = allowed & 1 << limit.closer or allowed
+        if length < request.min_tokens:  # A grammar that is complete still ends.
+            allowed = allowed & ~sum(1 << token for token in request.stop_token_ids) or allowed
         return allowed.to_bytes(4 * mask_words(self._vocab_size), "little")
 
 
