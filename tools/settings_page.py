@@ -7,18 +7,39 @@ from paceline.config import Settings
 _INTRODUCTION = """\
 # Settings
 
-A [config file](deploying.md) takes these as its `args`. On the command line, `model` is the first
-argument and the others are options with dashes, as in `--max-model-len`. `generate` and `bench`
-take those that concern the engines. `python -m tools.settings_page` writes this page.
+Give a setting on the command line with dashes, or under `args` in a [config file](deploying.md)
+with underscores. `model` is the command's first argument. This prints a config file:
 
-| Setting | Meaning |
-|---|---|
+```sh
+paceline config --max-model-len 4096 --no-enable-prefix-caching
+```
+
+The *target* is the model that you serve, and the *drafter* guesses its next tokens.
+[Serving](serving.md#terms) defines the other terms. `paceline generate`, `paceline bench` and `LLM`
+run without Ray, so they take the settings down to `tensor_parallel_size`, except
+`served_model_name` and `max_queued_requests`.
+
+<!-- Written by `python -m tools.settings_page` from cluster/paceline/config.py. -->
 """
+
+# Each section, by its first setting.
+_SECTIONS = {
+    "model": "Model",
+    "drafter": "Drafter",
+    "dtype": "Precision",
+    "max_model_len": "Batching and memory",
+    "enforce_eager": "Execution",
+    "placement": "Replicas and autoscaling",
+    "target_gpus": "GPUs and nodes",
+    "allowed_origins": "Access and logging",
+}
 
 
 def page() -> str:
     rows = []
     for name, field in Settings.model_fields.items():
+        if name in _SECTIONS:
+            rows.append(f"\n## {_SECTIONS[name]}\n\n| Setting | Meaning |\n|---|---|\n")
         sentences = [field.description or ""]
         if get_origin(field.annotation) is Literal:
             sentences.append(f"One of {', '.join(f'`{v}`' for v in get_args(field.annotation))}.")

@@ -55,137 +55,193 @@ class Settings(BaseModel):
     model: str | None = Field(
         None,
         min_length=1,
-        description="A hub id, folder, .gguf file or repo:Q4_K_M. "
-        "Default: Qwen3-4B on a large GPU, else SmolLM2-135M.",
+        description="The model to serve: a Hugging Face hub id, a folder, a .gguf file or "
+        "REPO:Q4_K_M. Default: Qwen3-4B on a GPU with 20 GiB or more, otherwise "
+        "SmolLM2-135M-Instruct.",
     )
     served_model_name: str | None = Field(
-        None, min_length=1, description="The model's name in the API. Default: as it was given."
+        None,
+        min_length=1,
+        description="The model's name in the API. Default: the model as you named it.",
     )
     chat_template: str | None = Field(
         None,
         min_length=1,
-        description="A Jinja file, or the text of one. Default: the model's own.",
+        description="A Jinja chat template, as a file or as text. Default: the model's own.",
     )
     drafter: str | None = Field(
         None,
         min_length=1,
-        description="A hub id, folder or .gguf file, or default, lookup or none. "
-        "Append +lookup to add lookup branches.",
+        description="What drafts tokens: a hub id, a folder, a .gguf file, default (the model's "
+        "known drafter), lookup (n-gram matches in the request) or none. Append +lookup to use a "
+        "drafter and lookup together. Default: the known drafter, or lookup if there is none.",
     )
     drafter_mask_token_id: int | None = Field(
-        None, ge=0, description="Overrides the token that fills the drafter's block."
+        None, ge=0, description="Override the mask token, which fills the positions to be drafted."
     )
     drafter_block_size: int | None = Field(
-        None, ge=2, le=MAX_BLOCK_SIZE, description="Overrides the rows in the drafter's block."
+        None,
+        ge=2,
+        le=MAX_BLOCK_SIZE,
+        description="Override the number of positions in the drafter's block.",
     )
     drafter_first_row: int | None = Field(
-        None, ge=0, le=1, description="Overrides which row drafts first: 0, the anchor's, or 1."
+        None,
+        ge=0,
+        le=1,
+        description="Override which position of the block gives the first draft token: 0 (that of "
+        "the last chosen token) or 1.",
     )
     drafter_rope_theta: float | None = Field(
-        None, gt=1, allow_inf_nan=False, description="Overrides the drafter's RoPE base."
+        None, gt=1, allow_inf_nan=False, description="Override the drafter's RoPE base."
     )
     drafter_window: int | None = Field(
-        None, ge=1, lt=2**30, description="Overrides the drafter's sliding window, or gives it one."
+        None, ge=1, lt=2**30, description="Override the drafter's sliding window, or give it one."
     )
-    dtype: DType = Field("auto", description="The type of unquantised weights and of the cache.")
+    dtype: DType = Field(
+        "auto",
+        description="The data type of unquantised weights and of the KV cache. auto is bfloat16 "
+        "on a GPU. On a CPU it is float16 with Q8_0 weights, and otherwise float32.",
+    )
     quantization: Quantization = Field(
-        "auto", description="With dtype also on auto, a CPU runs q8_0 and a GPU none."
+        "auto",
+        description="Quantise 16- and 32-bit weights as they load. auto is q8_0 on a CPU if dtype "
+        "is also auto, and otherwise none.",
     )
     drafter_quantization: Quantization = Field(
         "auto",
-        description="The same for the drafter and its copy of the head. auto follows quantization, "
-        "but is q8_0 on a GPU if that is auto and dtype is not float32.",
+        description="Quantise the drafter and its copy of the LM head. auto follows quantization. "
+        "If that is also auto, a GPU uses q8_0 unless dtype is float32.",
     )
     max_model_len: int | None = Field(
         None,
         ge=2,
-        description="The most tokens of prompt and output. "
-        "Default: the model's limit, or the longest that fits.",
+        description="The context length: the most tokens in a prompt and its output together. "
+        "Default: the model's limit, or the longest that fits in memory.",
     )
-    max_num_seqs: int = Field(64, ge=1, description="Requests that a target runs at once.")
+    max_num_seqs: int = Field(
+        64, ge=1, description="The most requests that one target replica runs at once."
+    )
     max_queued_requests: int = Field(
-        256, ge=0, description="Requests that may wait at a target beyond those. More get 429."
+        256,
+        ge=0,
+        description="The most requests that may wait at one target replica. Further requests get "
+        "HTTP 429.",
     )
     max_num_batched_tokens: int | None = Field(
-        None, ge=1, description="Prompt tokens in one step. Default: 192 on a CPU, 2048 on a GPU."
+        None,
+        ge=1,
+        description="The most prompt tokens in one step. Longer prompts are prefilled in chunks. "
+        "Default: 192 on a CPU, 2048 on a GPU.",
     )
     kv_cache_memory_bytes: int | None = Field(
-        None, ge=1, description="The size of a target's cache. Default: from the memory available."
+        None,
+        ge=1,
+        description="The size of each target replica's KV cache, in bytes. Default: worked out "
+        "from the memory available.",
     )
     enable_prefix_caching: bool = Field(
-        True, description="Reuse the work on prompts' shared starts."
+        True, description="Reuse the KV cache between prompts that start with the same tokens."
     )
     gpu_memory_utilization: float | None = Field(
         None,
         gt=0,
         le=1,
-        description="How much of its share of a GPU an engine fills. "
-        "Default: all but 1.5 GiB, within 0.9 to 0.95.",
+        description="The fraction of its share of a GPU's memory that an engine may fill. "
+        "Default: all but 1.5 GiB, kept between 0.9 and 0.95.",
     )
-    enforce_eager: bool = Field(
-        False, description="Launch kernels one by one, without CUDA graphs."
-    )
+    enforce_eager: bool = Field(False, description="Do not use CUDA graphs.")
     attention_backend: AttentionBackend = Field(
-        "auto", description="On a GPU. auto is triton, with flash for prompts if it is installed."
+        "auto",
+        description="The attention kernels on a GPU. auto uses Triton, and FlashAttention for "
+        "prompts if it is installed.",
     )
     deterministic: bool = Field(
-        False, description="On a GPU, make a row's sums independent of its batch, as on a CPU."
+        False,
+        description="Make logits independent of the batch on a GPU, so that neither load nor "
+        "drafts can change the text. The native CPU kernels always are.",
     )
     cpu_threads: int | None = Field(
-        None, ge=1, le=64, description="Threads for each CPU engine. Default: one a core, up to 16."
+        None,
+        ge=1,
+        le=64,
+        description="The number of threads for each engine on a CPU. Default: one for each core, "
+        "up to 16.",
     )
     tensor_parallel_size: int = Field(
         1,
         ge=1,
         le=64,
-        description="Processes, each with a GPU if there are any, that share one target.",
+        description="The number of processes (ranks) that one target is sharded over. Each takes "
+        "its own GPU, if there are GPUs.",
     )
     placement: Placement = Field(
         "auto",
-        description="Drafters in replicas of their own, or one inside each target. auto colocates "
-        "where they would share a card, unless a setting asks for drafter replicas.",
+        description="Where the drafter runs: in replicas of its own (split) or inside each target "
+        "replica (colocated). auto colocates if the two would share a GPU, unless another setting "
+        "asks for drafter replicas.",
     )
-    targets: int = Field(1, ge=1, description="Target replicas.")
+    targets: int = Field(1, ge=1, description="The number of target replicas.")
     drafters: int | None = Field(
-        None, ge=1, description="Drafter replicas, in split placement. Default: 1."
+        None, ge=1, description="The number of drafter replicas, with split placement. Default: 1."
     )
-    max_targets: int | None = Field(None, ge=1, description="Lets targets scale up to this many.")
-    max_drafters: int | None = Field(None, ge=1, description="Lets drafters scale up to this many.")
-    max_ingresses: int = Field(1, ge=1, description="Lets the ingress scale up to this many.")
-    streams_per_ingress: int = Field(256, ge=1, description="Streams that count as a full ingress.")
+    max_targets: int | None = Field(
+        None, ge=1, description="Autoscale the target replicas up to this number."
+    )
+    max_drafters: int | None = Field(
+        None, ge=1, description="Autoscale the drafter replicas up to this number."
+    )
+    max_ingresses: int = Field(
+        1, ge=1, description="Autoscale the ingress (HTTP front end) replicas up to this number."
+    )
+    streams_per_ingress: int = Field(
+        256,
+        ge=1,
+        description="The number of open streams at which autoscaling counts an ingress replica as "
+        "full.",
+    )
     drafter_utilization: float = Field(
         0.8,
         gt=0,
         le=1,
-        description="The share of time spent drafting that counts as a full drafter.",
+        description="The fraction of time spent drafting at which autoscaling counts a drafter "
+        "replica as full.",
     )
     upscale_delay_s: float = Field(
-        5, ge=0, le=1e6, description="How long a pool is short before it grows."
+        5, ge=0, le=1e6, description="Seconds of high load before autoscaling adds a replica."
     )
     downscale_delay_s: float = Field(
-        300, ge=0, le=1e6, description="How long a pool is idle before it shrinks."
+        300, ge=0, le=1e6, description="Seconds of low load before autoscaling removes a replica."
     )
     target_gpus: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="The share of a GPU for each rank of a target. Default: from the GPUs present.",
+        description="The fraction of a GPU to reserve for each rank of a target; 0 runs it on the "
+        "CPU. Default: worked out from the GPUs present.",
     )
     drafter_gpus: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="The share of a GPU for each drafter. Default: from the GPUs present.",
+        description="The fraction of a GPU to reserve for each drafter replica; 0 runs it on the "
+        "CPU. Default: worked out from the GPUs present.",
     )
     target_nodes: Label | None = Field(
-        None, description="Keeps targets to Ray nodes with this label, as in pool=targets."
+        None, description="Run targets only on Ray nodes with this label, such as pool=targets."
     )
-    drafter_nodes: Label | None = Field(None, description="The same for drafters.")
-    ingress_nodes: Label | None = Field(None, description="The same for the ingress and router.")
+    drafter_nodes: Label | None = Field(
+        None, description="Run drafters only on Ray nodes with this label."
+    )
+    ingress_nodes: Label | None = Field(
+        None, description="Run the ingress and the router only on Ray nodes with this label."
+    )
     allowed_origins: list[Origin] | None = Field(
-        None, description="Origins whose web pages may call the API, or *. Default: none."
+        None,
+        description="An origin whose web pages may call the API (CORS), or * for all. Repeat the "
+        "option for several; a config file takes a list. Default: none.",
     )
-    enable_log_requests: bool = Field(False, description="Put each prompt's text in the log.")
+    enable_log_requests: bool = Field(False, description="Log the text of each prompt.")
 
     @model_validator(mode="before")
     @classmethod
