@@ -1,4 +1,4 @@
-# From the repository's root:
+# Build from the repository's root:
 #   docker build -f deploy/Dockerfile --target cuda -t paceline:0.1.0 .
 #   docker build -f deploy/Dockerfile --target cpu -t paceline:0.1.0-cpu .
 
@@ -20,7 +20,7 @@ RUN pip install --no-deps torch --index-url https://download.pytorch.org/whl/cpu
 RUN --mount=target=/source,rw pip install /source && python -c "import paceline_kernels.cpu._core"
 USER 1000
 
-# The usual torch wheel brings CUDA's libraries with it, and the host gives the driver.
+# PyPI's torch wheel includes the CUDA libraries, and the host provides the driver.
 FROM base AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN pip install torch

@@ -1,5 +1,5 @@
-# A laptop: SmolLM2-135M and its packaged drafter, on the CPU.
-# Deploying again with other counts under `deployments` restarts nothing.
+# SmolLM2-135M and its packaged drafter on a CPU, such as a laptop's.
+# You can change the replica counts and deploy again without restarting running replicas.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: paceline

@@ -1,4 +1,4 @@
-# One card of 24 GB or more. The drafter runs inside the target's replica.
+# Qwen3-4B on one GPU of 24 GB or more. The drafter runs inside the target's replica.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: paceline

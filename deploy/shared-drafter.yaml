@@ -1,4 +1,4 @@
-# One node with four cards. One drafts, for two or three targets as the load asks.
+# Qwen3-8B on one node with four GPUs. One drafter serves two or three targets, depending on load.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: paceline

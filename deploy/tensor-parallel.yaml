@@ -1,4 +1,5 @@
-# A 27B model over pairs of H100s, with drafters on L4s. Ray labels each node with its kind of card.
+# Qwen3.6-27B with each target on two H100s, and drafters on L4s.
+# Ray sets the accelerator-type label on each node by itself.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: paceline

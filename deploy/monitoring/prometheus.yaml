@@ -1,4 +1,5 @@
-# One address gives the whole cluster. Scrape the service, not each pod, or every series is repeated.
+# Any one address reports the whole cluster. Scrape the service: scraping each pod would
+# duplicate every series.
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: paceline

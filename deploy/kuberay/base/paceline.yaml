@@ -1,4 +1,4 @@
-# Qwen3-8B on KubeRay 1.7. Before you apply it, name your image and make the secret:
+# Qwen3-8B on KubeRay 1.7. Before you apply it, set your image's name and create the secret:
 #   kubectl create secret generic paceline --from-literal=api-key=... \
 #       --from-literal=redis-password=... --from-literal=hub-token=...
 apiVersion: ray.io/v1
@@ -55,7 +55,7 @@ spec:
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
-    # A replica that Serve cannot place makes Ray's autoscaler add a pod to the group with its label.
+    # When Serve cannot place a replica, Ray's autoscaler adds a pod to the group with that label.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -140,7 +140,7 @@ spec:
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   initialDelaySeconds: 30
                   timeoutSeconds: 5
-                  failureThreshold: 60  # A worker must outwait the head's restart.
+                  failureThreshold: 60  # Long enough for the head to restart.
                 lifecycle: &drain  # On eviction, Serve moves the pod's replicas and lets streams end.
                   preStop:
                     exec:
@@ -214,7 +214,7 @@ kind: PodDisruptionBudget
 metadata:
   name: paceline-targets
 spec:
-  minAvailable: 1  # A whole number, the only kind that Kubernetes allows for an operator's pods.
+  minAvailable: 1  # For an operator's pods, Kubernetes allows only an integer here.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {paceline/part: ray, ray.io/group: targets}
@@ -229,7 +229,8 @@ spec:
   selector:
     matchLabels: {paceline/part: ray, ray.io/group: ingress}
 ---
-# The link between targets and drafters is not encrypted, so only Paceline's own pods may reach it.
+# Traffic between targets and drafters is not encrypted, so only Paceline's pods may reach those
+# ports. Port 8000 is open to all, and the dashboard to the KubeRay operator.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

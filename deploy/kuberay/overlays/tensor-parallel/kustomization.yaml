@@ -1,4 +1,4 @@
-# Qwen3.6-27B over pairs of H100s, with drafters on L4s.
+# Qwen3.6-27B with each target on two H100s, and drafters on L4s.
 resources: [../../base]
 patches:
   - target: {kind: RayService}
