@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from paceline_kernels.transfers import Download
 from tools.gpu_rehearse.card import Card
@@ -110,6 +109,6 @@ def test_limits(monkeypatch, model, steps, form, fault):
 
 
 def test_the_limit_on_instructions():
-    counts = {(Type.Q4_K, 86): {1: 5.1}, (Type.Q6_K, 86): {1: 8.0}, (Type.Q5_K, 86): {1: 20.0}}
+    counts = {("Q4_K", 86): {1: 5.1}, ("Q6_K", 86): {1: 8.0}, ("Q5_K", 86): {1: 20.0}}
     faults = report.Report(instructions=counts).faults()
     assert list(faults) == ["Q4_K on sm_86: 5.10 instructions, over 5"]

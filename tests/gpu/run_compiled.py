@@ -11,10 +11,10 @@ import triton
 from gguf import GGMLQuantizationType as Type
 from torch.utils._pytree import tree_leaves
 
+from paceline_kernels.formats import dense
+from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.gpu.backend import TritonBackend
 from paceline_kernels.gpu.matmul import Groups, Matmul
-from paceline_kernels.gpu.packing import to_planes
-from paceline_kernels.quantized import KERNEL_TYPES, dense
 from paceline_kernels.reference import Backend
 from tests.gpu import ptx
 from tests.kernels.cases import random, random_blocks
@@ -30,7 +30,7 @@ def simulate(function, *arguments, grid, warmup, **options):
     passed = [
         value
         for parameter, value in given
-        if not parameter.is_constexpr and compiled.src.signature[parameter.name] != "constexpr"
+        if set(tree_leaves(compiled.src.signature[parameter.name])) != {"constexpr"}
     ]
     ptx.run(compiled.asm["ptx"], grid, tree_leaves(passed))
 
@@ -53,7 +53,9 @@ def check_linear(weights, rows, gated=False, deterministic=False):
 def check_experts():
     stack, x = random_blocks(Type.Q4_K, 3, 70, 256), random(2, 256).to(DTYPE)
     groups = Groups(torch.tensor([[1, 2], [9, 9], [0, 3]]).int(), torch.tensor([2, 0, 2]).int(), 2)
-    actual = Matmul([to_planes(stack, CPU, DTYPE)], None, False, False).grouped(x, groups, DTYPE)
+    actual = Matmul([stack.format.for_triton(stack, CPU, DTYPE)], None, False, False).grouped(
+        x, groups, DTYPE
+    )
     close(actual, (dense(stack)[[2, 0, 0, 2]] @ x.float()[[0, 0, 1, 1], :, None])[..., 0])
 
 

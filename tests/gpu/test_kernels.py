@@ -7,13 +7,13 @@ import sys
 from functools import partial
 from unittest.mock import patch
 
-import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paceline_kernels.quantized import KERNEL_TYPES, Quantized, dense
+from paceline_kernels.formats import WEIGHT_FORMATS, dense
+from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.reference import MlpWeights, Routing
 from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import sum_dots_in_order
@@ -24,7 +24,6 @@ from tests.support import ROOT
 from triton.runtime.interpreter import interpreter_builder
 
 from paceline_kernels.gpu.matmul import MAX_ROWS, matmul_kernel
-from paceline_kernels.gpu.packing import to_planes
 
 DTYPES = [torch.float32, HALF]
 every_type = pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
@@ -81,9 +80,8 @@ def test_every_weight_is_decoded_to_within_its_rounding(kind, dtype):
 
 @every_type
 def test_packed_weights_take_about_their_stored_size(kind):
-    shape = gguf.quant_shape_to_byte_shape((3, 20_000, 5120), kind)
-    stack = Quantized(kind, torch.empty(shape, dtype=torch.uint8, device="meta"))
-    planes = to_planes(stack, torch.device("meta"), HALF)
+    stack = WEIGHT_FORMATS[kind.name].empty((3, 20_000, 5120), torch.device("meta"))
+    planes = stack.format.for_triton(stack, torch.device("meta"), HALF)
     assert (planes.data.shape[:2], planes.inputs) == ((3, 20_000), 5120)
     assert 1 <= planes.data.nbytes / stack.data.nbytes <= (1.014 if kind == Type.Q6_K else 1)
 

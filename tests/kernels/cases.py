@@ -5,8 +5,8 @@ from dataclasses import replace
 import gguf
 import torch
 
+from paceline_kernels.formats import WEIGHT_FORMATS, Quantized
 from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
-from paceline_kernels.quantized import Quantized
 from paceline_kernels.reference import AttentionSpec, DeltaSpec, MlpWeights, Routing
 
 PAGES = 24
@@ -73,7 +73,7 @@ def random_blocks(kind, *shape):
         data.view(torch.float16)[..., word] = torch.randn(count, generator=generator) * (
             1e-3 if block == 32 else 3e-5
         )
-    return Quantized(kind, data.flatten(-2))
+    return Quantized(WEIGHT_FORMATS[kind.name], data.flatten(-2))
 
 
 def delta_spec(backend, tiled, key_dim=24, value_dim=32, taps=4):

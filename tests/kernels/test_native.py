@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from torch.testing import assert_close
 
+from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.noise import noise_key, noise_rows, pack_noise
-from paceline_kernels.quantized import KERNEL_TYPES
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
 from paceline_kernels.select import has_native_core
 from tests.kernels.cases import (

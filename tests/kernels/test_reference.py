@@ -4,9 +4,9 @@ import gguf
 import torch
 from hypothesis import given
 
+from paceline_kernels.formats import to_q8
 from paceline_kernels.layout import Layout, Segment
 from paceline_kernels.noise import gumbel, noise_key
-from paceline_kernels.quantized import to_q8
 from tests.trees import ancestors, trees
 
 

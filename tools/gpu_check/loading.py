@@ -4,11 +4,10 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
 import torch
 
 from paceline.loading.models import Models
-from paceline_kernels.quantized import Matrix, Quantized
+from paceline_kernels.formats import WEIGHT_FORMATS, Matrix, Quantized
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides
 from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig
@@ -54,8 +53,8 @@ def random_weights(name: str, shape: Shape, kind: str) -> Matrix:
     if kind not in _SCALES:
         weights = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)
         return weights.normal_(0, spread, generator=generator)
-    blocks = gguf.GGMLQuantizationType[kind]
-    count, size = gguf.GGML_QUANT_SIZES[blocks]
+    blocks = WEIGHT_FORMATS[kind]
+    count, size = blocks.block, blocks.block_bytes
     data = torch.empty(*shape[:-1], shape[-1] // count, size, dtype=torch.uint8, device=DEVICE)
     data.random_(256, generator=generator)
     for place, divisor in _SCALES[kind].items():

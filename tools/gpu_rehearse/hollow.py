@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
+from paceline_kernels.formats import Matrix
 from paceline_kernels.layout import Layout
-from paceline_kernels.quantized import Matrix
 from paceline_kernels.reference import AttentionSpec, Backend, Embedding, Linear, Norm
 from tools.gpu_rehearse.card import LAUNCH_SECONDS, Card
 

@@ -7,19 +7,16 @@ from collections import Counter
 from typing import Any
 from unittest.mock import patch
 
-import gguf
 import torch
 import triton
-from gguf import GGMLQuantizationType as Type
 
+from paceline_kernels.formats import WEIGHT_FORMATS
 from paceline_kernels.gpu.matmul import Matmul, matmul_kernel
-from paceline_kernels.gpu.packing import to_planes
-from paceline_kernels.quantized import Quantized
 
 _OUTPUTS, _INPUTS = 5120, 17408  # Qwen3.6-27B's down projection.
 
 
-def per_weight(kind: Type, rows: int, dtype: torch.dtype = torch.bfloat16) -> float:
+def per_weight(kind: str, rows: int, dtype: torch.dtype = torch.bfloat16) -> float:
     """For a batch of `rows`, on the architecture that Triton's active driver names.
 
     It is every instruction of the main loop, loads and tensor-core products too, times the threads
@@ -33,11 +30,11 @@ def per_weight(kind: Type, rows: int, dtype: torch.dtype = torch.bfloat16) -> fl
     return float(loop.total() * 32 * passes / weights)
 
 
-def compile_matmul(kind: Type, rows: int, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def compile_matmul(kind: str, rows: int, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     """The kernel that such a batch launches, and its arguments by name."""
-    meta, shape = torch.device("meta"), gguf.quant_shape_to_byte_shape((_OUTPUTS, _INPUTS), kind)
-    matrix = Quantized(kind, torch.empty(shape, dtype=torch.uint8, device=meta))
-    matmul = Matmul([to_planes(matrix, meta, dtype)], None, gated=False, deterministic=False)
+    meta, stored = torch.device("meta"), WEIGHT_FORMATS[kind]
+    planes = stored.for_triton(stored.empty((_OUTPUTS, _INPUTS), meta), meta, dtype)
+    matmul = Matmul([planes], None, gated=False, deterministic=False)
     x, out = (torch.empty(rows, width, dtype=dtype, device=meta) for width in (_INPUTS, _OUTPUTS))
     with patch.object(matmul_kernel, "run") as run:
         matmul(x, out, add=True)

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paceline_kernels.quantized import Matrix
+from paceline_kernels.formats import Matrix
 from paceline_workers.checkpoints.formats import absent
 from paceline_workers.checkpoints.weights import Shape
 from tools.gpu_rehearse.card import Card, T, tensors_in

@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gguf import GGMLQuantizationType as Type
-
-from paceline_kernels.quantized import KERNEL_TYPES
+from paceline_kernels.formats import WEIGHT_FORMATS
 from tools.gpu_rehearse.compiler import Compiled, aim_at, compile_launch
 from tools.gpu_rehearse.cuda import CARDS
 from tools.gpu_rehearse.instructions import per_weight
@@ -18,7 +16,7 @@ MAX_LAUNCHES = {"27b": 650}
 """In the target's step for one request, plain or with a chain. Torch's own kernels count."""
 MAX_ROUND_BYTES = {"8b": 1.13}
 """Of a round with one chain, in plain steps."""
-MAX_INSTRUCTIONS = {Type.Q4_K: 5, Type.Q6_K: 8}
+MAX_INSTRUCTIONS = {"Q4_K": 5, "Q6_K": 8}
 """For each weight, in a batch of up to 16 rows."""
 
 
@@ -29,7 +27,7 @@ class Report:
         default_factory=lambda: defaultdict(dict)
     )
     """For each form of a kernel, whether a graph holds it, which puts it on the decode path."""
-    instructions: dict[tuple[Type, int], dict[int, float]] = field(default_factory=dict)
+    instructions: dict[tuple[str, int], dict[int, float]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
     def add(self, model: str, architecture: int, steps: Sequence[Step], kernels: str) -> None:
@@ -52,7 +50,7 @@ class Report:
     def count_instructions(self, architecture: int, sizes: Sequence[int]) -> None:
         """For batches of these sizes, in every format that has a kernel."""
         aim_at(architecture)
-        for kind in KERNEL_TYPES:
+        for kind in (name for name, each in WEIGHT_FORMATS.items() if "triton" in each.kernels):
             self.instructions[kind, architecture] = {rows: per_weight(kind, rows) for rows in sizes}
 
     def faults(self) -> Iterator[str]:
@@ -60,7 +58,7 @@ class Report:
         for (kind, architecture), counts in self.instructions.items():
             if (most := max(counts.values())) > MAX_INSTRUCTIONS.get(kind, most):
                 limit = MAX_INSTRUCTIONS[kind]
-                yield f"{kind.name} on sm_{architecture}: {most:.2f} instructions, over {limit}"
+                yield f"{kind} on sm_{architecture}: {most:.2f} instructions, over {limit}"
         for (name, architecture), forms in self.kernels.items():
             for form, graphed in forms.items():
                 where = f"{name} ({form.constants}) on sm_{architecture}"
@@ -87,7 +85,7 @@ class Report:
         header = ["Kernel", "Card", "Forms", "Registers", "Spilled, decode", "Spilled, prompts"]
         print_table("Kernels, at their worst", [*header, "Shared KiB"], self._kernel_rows())
         rows = (
-            (kind.name, f"sm_{architecture}", size, f"{count:.2f}")
+            (kind, f"sm_{architecture}", size, f"{count:.2f}")
             for (kind, architecture), counts in self.instructions.items()
             for size, count in counts.items()
         )

@@ -7,7 +7,6 @@ import psutil
 import torch
 
 from paceline.config import Quantization, Settings
-from paceline_kernels.quantized import KERNEL_TYPES
 from paceline_kernels.reference import Backend
 from paceline_kernels.select import Unusable, cpu_backend, gpu_backend, has_native_core
 from paceline_workers.checkpoints.stack import Stack
@@ -57,9 +56,9 @@ def drafter_backend(
 
 
 def precision(backend: Backend, weights: Weights) -> str:
-    kept = {each.type for each in weights.stored.values()} & {kind.name for kind in KERNEL_TYPES}
+    kept = {each.type for each in weights.stored.values() if backend.keeps(each.format)}
     stored = f"its {', '.join(sorted(kept))} tensors as stored, and otherwise "
-    return f"{stored if kept and backend.keeps_blocks else ''}{backend}"
+    return f"{stored if kept else ''}{backend}"
 
 
 def _device(gpu_share: float, card: Card | None) -> torch.device:
@@ -113,7 +112,7 @@ def _backend(
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     if card and not card.runs:
         backend = Backend(device, dtype, quantized)
-        backend.keeps_blocks = True
+        backend.kernels = "triton"
         return backend
     if card:
         from paceline_kernels.gpu.backend import TritonBackend

@@ -3,13 +3,8 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 
-import gguf
-import torch
-
-from paceline_kernels.gpu.packing import to_planes
-from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK, Quantized
+from paceline_kernels.formats import FLOATS
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
@@ -17,18 +12,15 @@ from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stac
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
 
-_KERNEL_TYPES = {kind.name for kind in KERNEL_TYPES}
-
 
 def on_gpu(backend: Backend) -> bool:
     return backend.device.type != "cpu"
 
 
 def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> int:
-    """Of a matrix. Blocks count as a GPU holds them, with a little padding."""
-    if not (kind := _blocks(stored, backend, looked_up)):
-        return math.prod(stored.shape) * backend.dtype.itemsize
-    return math.prod(stored.shape[:-1]) * _packed_row_bytes(kind, stored.shape[-1])
+    """Of a matrix, with any padding of its rows."""
+    held = backend.held_as(stored.format, stored.shape[-1], looked_up)
+    return held.nbytes(stored.shape, backend.kernels, backend.dtype)
 
 
 def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
@@ -84,21 +76,10 @@ def position_bytes(stack: Stack) -> int:
     return 4 * sum(rotated.values())
 
 
-def _blocks(stored: Stored, backend: Backend, looked_up: bool = False) -> str | None:
-    """The type of the blocks that the back end holds a matrix in, if any."""
-    if not backend.keeps_blocks:
-        return None
-    if stored.type in _KERNEL_TYPES:
-        return stored.type
-    rounded = backend.quantized and not looked_up and stored.shape[-1] % Q8_BLOCK == 0
-    return "Q8_0" if rounded else None
-
-
-@cache
-def _packed_row_bytes(kind: str, inputs: int) -> int:
-    blocks = gguf.GGMLQuantizationType[kind]
-    row = torch.zeros(gguf.quant_shape_to_byte_shape((1, inputs), blocks), dtype=torch.uint8)
-    return to_planes(Quantized(blocks, row), row.device, torch.float16).data.nbytes
+def _blocks(stored: Stored, backend: Backend) -> str | None:
+    """The quantised format that the back end multiplies a matrix in, if any."""
+    held = backend.held_as(stored.format, stored.shape[-1], looked_up=False)
+    return None if held is FLOATS else held.name
 
 
 def _in_float32(name: str, stored: Stored) -> bool:

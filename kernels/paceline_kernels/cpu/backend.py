@@ -16,8 +16,8 @@ from paceline_kernels.cpu.operators import (
     norm_arguments,
 )
 from paceline_kernels.cpu.packing import PANEL, Arena, Packed
+from paceline_kernels.formats import Matrix
 from paceline_kernels.noise import unpack_noise
-from paceline_kernels.quantized import Matrix
 from paceline_kernels.reference import (
     Attention,
     AttentionSpec,
@@ -35,7 +35,7 @@ from paceline_kernels.reference import (
 class NativeBackend(Backend):
     """Runs on the fastest instruction set that this processor has, unless one is named."""
 
-    keeps_blocks = True
+    kernels = "native"
 
     def __init__(
         self, dtype: torch.dtype, quantized: bool, threads: int, instruction_set: str | None = None

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.quantized import Matrix, Quantized
+from paceline_kernels.formats import Matrix, format_of
 
 PANEL = 16
 FLOAT_FORMATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
@@ -42,10 +42,7 @@ class Packed:
         self._table = array("q")
         self.shapes: list[tuple[int, ...]] = []
         for matrix in matrices:
-            if isinstance(matrix, Quantized):
-                kind, rows = matrix.type, matrix.data.view(torch.int16)
-            else:
-                kind, rows = FLOAT_FORMATS[matrix.dtype], matrix
+            kind, rows = format_of(matrix).for_native(matrix)
             if short := -len(rows) % PANEL:
                 rows = functional.pad(rows, (0, 0, 0, short))
             panels = arena.take(rows.nbytes).view(rows.dtype).view(-1, rows.shape[1], PANEL)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
+from paceline_kernels.formats import FLOATS, Matrix, Planes, dense, format_of
 from paceline_kernels.gpu import rows, sampling, verdict
 from paceline_kernels.gpu.attention import TritonAttention
 from paceline_kernels.gpu.blocks import expand
@@ -15,9 +16,7 @@ from paceline_kernels.gpu.delta import TritonDeltaNet
 from paceline_kernels.gpu.experts import TritonExperts
 from paceline_kernels.gpu.flash import FlashAttention
 from paceline_kernels.gpu.matmul import TritonLinear
-from paceline_kernels.gpu.packing import Planes, to_planes
 from paceline_kernels.layout import MAX_TREE_ROWS, PAGE_SIZE, Layout
-from paceline_kernels.quantized import KERNEL_TYPES, Matrix, Quantized, dense
 from paceline_kernels.reference import (
     Attention,
     AttentionSpec,
@@ -39,7 +38,7 @@ class TritonBackend(Backend):
     If `deterministic`, a row's sums do not depend on its batch or on its place in a tree.
     """
 
-    keeps_blocks = True
+    kernels = "triton"
     asynchronous = True
 
     def __init__(
@@ -60,9 +59,8 @@ class TritonBackend(Backend):
             self.name += f", and {flash.__name__} for {'attention' if flash_trees else 'prompts'}"
 
     def embedding(self, table: Matrix) -> Embedding:
-        kept = isinstance(table, Quantized) and table.type in KERNEL_TYPES
-        planes = to_planes(table if kept else dense(table), self.device, self.dtype)
-        return partial(expand, planes, self.dtype)
+        table = table if self.keeps(format_of(table)) else dense(table)
+        return partial(expand, self._planes(table), self.dtype)
 
     def linear(
         self,
@@ -72,17 +70,18 @@ class TritonBackend(Backend):
         gated: bool = False,
     ) -> Linear:
         bias = None if bias is None else self.activations(bias)
-        parts = list(map(self._planes, weights))
+        parts = [self._planes(self.rounded(weight)) for weight in weights]
         return TritonLinear(parts, norm, bias, gated, self._deterministic)
 
     def router(self, weight: Tensor) -> Linear:
-        parts = [to_planes(self.floats(weight), self.device, torch.float32)]
+        parts = [FLOATS.for_triton(self.floats(weight), self.device, torch.float32)]
         linear = TritonLinear(parts, None, None, False, self._deterministic)
         return lambda x, add_to=None: linear(x.float(), add_to)
 
     def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
         mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
-        return TritonExperts(routing, list(map(self._planes, stacked)), mlp, self._deterministic)
+        stacks = [self._planes(self.rounded(stack)) for stack in stacked]
+        return TritonExperts(routing, stacks, mlp, self._deterministic)
 
     def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         return TritonDeltaNet(spec, state_slots)
@@ -115,4 +114,4 @@ class TritonBackend(Backend):
             verdict.compact(cache, layout, leaves)
 
     def _planes(self, matrix: Matrix) -> Planes:
-        return to_planes(self.rounded(matrix), self.device, self.dtype)
+        return format_of(matrix).for_triton(matrix, self.device, self.dtype)

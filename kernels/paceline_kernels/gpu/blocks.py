@@ -9,9 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from paceline_kernels.formats import Planes
 from paceline_kernels.gpu import packing
 from paceline_kernels.gpu.launch import cdiv, constant, kernel
-from paceline_kernels.gpu.packing import Planes
 
 BLOCK = tl.constexpr(packing.BLOCK)
 _EXPAND_ROWS = 16
@@ -165,6 +165,7 @@ def expand_kernel(
     stride: int,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
+    DECODE: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
@@ -172,18 +173,19 @@ def expand_kernel(
     if picked is not None:
         source = tl.load(picked + source).to(tl.int64)
     dtype: tl.constexpr = out.dtype.element_ty
-    weights = decode(data + source * stride, block, INPUTS, KIND, dtype) * unit(dtype)
+    weights = DECODE(data + source * stride, block, INPUTS, KIND, dtype) * unit(dtype)
     column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(out + row * INPUTS + column, weights, mask=(row < rows) & (column < INPUTS))
 
 
 def expand(planes: Planes, dtype: torch.dtype, picked: Tensor | None = None) -> Tensor:
     """The weights of all the rows, or of those picked."""
-    kind, data, inputs = planes
+    kind, data, inputs = planes.kind, planes.data, planes.inputs
     if kind == "dense":
         return data if picked is None else data.index_select(0, picked)
     rows = planes.outputs if picked is None else len(picked)
     out = data.new_empty(rows, inputs, dtype=dtype)
     grid = cdiv(rows, _EXPAND_ROWS), cdiv(inputs, packing.BLOCK)
-    expand_kernel[grid](picked, out, rows, data, data.shape[1], inputs, kind, _EXPAND_ROWS)
+    constants = inputs, kind, planes.format.decoder(), _EXPAND_ROWS
+    expand_kernel[grid](picked, out, rows, data, data.shape[1], *constants)
     return out

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from paceline_kernels.formats import Planes
 from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.gpu.matmul import Groups, Matmul
-from paceline_kernels.gpu.packing import Planes
 from paceline_kernels.reference import Linear, Routing
 
 _ROUTED_ROWS, _GROUPED_PAIRS, _COLUMNS = 4, 256, 512

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.gpu.blocks import BLOCK, decode, expand, unit
+from paceline_kernels.formats import Planes
+from paceline_kernels.gpu.blocks import BLOCK, expand, unit
 from paceline_kernels.gpu.launch import cdiv, constant, kernel, programs_to_fill
-from paceline_kernels.gpu.packing import Planes
 from paceline_kernels.gpu.rows import finish, gate, rms_norm
 from paceline_kernels.reference import Norm
 
@@ -64,6 +64,7 @@ def _product(
     splits: int,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
+    DECODE: tl.constexpr,
 ) -> tl.tensor:
     """Of the weights that start at pointers [n, 1] and the rows [1, m] of x, over a split: [n, m].
 
@@ -83,7 +84,7 @@ def _product(
         if KIND == "dense":
             tile = tl.load(weights + column[None, :], mask=exists[None, :], other=0.0)
         else:
-            tile = decode(weights, step, INPUTS, KIND, dtype)
+            tile = DECODE(weights, step, INPUTS, KIND, dtype)
         total = _dot(tile, x + column, exists, sources, total, INPUTS)
         if HALVED:
             other_total = _dot(tile, x + column, exists, others, other_total, INPUTS)
@@ -122,6 +123,7 @@ def _add_up(partials: tl.tensor, row: tl.tensor, rows: int, splits: int) -> tl.t
 def matmul_kernel(
     x: tl.tensor,
     parts: tl.tuple,
+    decoders: tl.tuple,
     bias: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
@@ -165,9 +167,13 @@ def matmul_kernel(
         weights = parts[part] + (expert * PARTS[part][2] + own.to(tl.int64)) * PARTS[part][3]
         inside = own + PARTS[part][1] == column
         if len(PARTS) == 1:
-            total = _product(weights, x, sources, split, splits, INPUTS, PARTS[part][0])
+            total = _product(
+                weights, x, sources, split, splits, INPUTS, PARTS[part][0], decoders[part]
+            )
         elif tl.max(inside.to(tl.int32)):
-            product = _product(weights, x, sources, split, splits, INPUTS, PARTS[part][0])
+            product = _product(
+                weights, x, sources, split, splits, INPUTS, PARTS[part][0], decoders[part]
+            )
             if GATED or PARTS[part][1] % BLOCK_N:  # An earlier part may have some of this tile.
                 product = tl.where(inside, product, total)
             total = product
@@ -216,6 +222,8 @@ class Matmul:
             self._columns += part.outputs
         self.outputs = self._columns // (2 if gated else 1)
         self._described, self._data = tuple(described), tuple(part.data for part in self.parts)
+        # Not within PARTS, where Triton's cache would not notice a change to their source.
+        self._decoders = tuple(part.format.decoder() for part in self.parts)
         # A tile that two parts share holds two sums, for which the widest has no registers.
         shared = any(gated or first % _TILES[-1].outputs for _, first, _, _ in described[1:])
         self._tiles = _TILES[:-1] if shared else _TILES
@@ -269,7 +277,8 @@ class Matmul:
             partials = x.new_empty(*tiles, splits, tile.rows, tile.outputs, dtype=torch.float32)
             arrivals = self._arrivals
         matmul_kernel[*tiles, splits if counts is None else len(counts)](
-            *(x, self._data, self.bias, out, members, counts, partials, arrivals, rows, splits),
+            *(x, self._data, self._decoders, self.bias, out),
+            *(members, counts, partials, arrivals, rows, splits),
             *(self._described, x.shape[1], self.outputs, self.gated, add, pairs_per_input),
             *(tile.rows, tile.outputs),
             num_warps=tile.warps,

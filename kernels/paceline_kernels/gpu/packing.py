@@ -6,39 +6,22 @@ one, but that a row is padded to whole blocks of 256 and to 32 bytes, and that Q
 in float32, since a GPU prefetches no less than four bytes.
 """
 
-from typing import NamedTuple
-
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.quantized import Matrix, Quantized
+from paceline_kernels.formats import Quantized
 
 BLOCK = 256
 _PIECE = 1 << 26  # Weights that are rearranged at a time, at a few bytes each.
 
 
-class Planes(NamedTuple):
-    """A matrix, or a stack of them, as the kernels read it."""
-
-    kind: str
-    data: Tensor
-    """[..., outputs, words], or if `kind` is "dense", the weights themselves."""
-    inputs: int
-
-    @property
-    def outputs(self) -> int:
-        return self.data.shape[-2]
-
-
-def to_planes(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Planes:
-    if not isinstance(matrix, Quantized):
-        return Planes("dense", matrix.to(device, dtype).contiguous(), matrix.shape[-1])
-    inputs, rows = matrix.shape[-1], matrix.data.flatten(0, -2)
-    pieces = [_pack(matrix.type, piece.to(device)) for piece in rows.split(_PIECE // inputs)]
-    return Planes(matrix.type.name, torch.cat(pieces).unflatten(0, matrix.shape[:-1]), inputs)
+def rearrange(kind: Type, matrix: Quantized, device: torch.device) -> Tensor:
+    rows = matrix.data.flatten(0, -2).split(_PIECE // matrix.shape[-1])
+    pieces = [_pack(kind, piece.to(device)) for piece in rows]
+    return torch.cat(pieces).unflatten(0, matrix.shape[:-1])
 
 
 def _pack(kind: Type, rows: Tensor) -> Tensor:

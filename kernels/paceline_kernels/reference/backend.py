@@ -1,14 +1,24 @@
 """The back end that makes the reference operators."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
+from paceline_kernels.formats import (
+    FLOATS,
+    Q8_0,
+    Kernels,
+    Matrix,
+    WeightFormat,
+    dense,
+    format_of,
+    to_q8,
+)
 from paceline_kernels.layout import PAGE_SIZE, Layout, slots_of
 from paceline_kernels.noise import gumbel, unpack_noise
-from paceline_kernels.quantized import KERNEL_TYPES, Q8_BLOCK, Matrix, Quantized, dense, to_q8
 from paceline_kernels.reference.attention import Attention, AttentionSpec
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
 from paceline_kernels.reference.experts import Experts, MlpWeights, Routing, TorchExperts
@@ -25,8 +35,8 @@ class Backend:
     """
 
     name = "the torch reference"
-    keeps_blocks = False
-    """Whether quantised matrices stay quantised in memory."""
+    kernels: Kernels | None = None
+    """Which of a weight format's kernels it uses. With none, it holds every matrix dense."""
     asynchronous = False
     """Whether its operators read a layout on the device alone, and never wait for a result."""
 
@@ -52,17 +62,31 @@ class Backend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(self.floats(weight), eps)
 
+    def keeps(self, stored: WeightFormat[Any]) -> bool:
+        """Whether matrices of this format stay in it."""
+        return self.kernels in stored.kernels
+
+    def held_as(self, stored: WeightFormat[Any], inputs: int, looked_up: bool) -> WeightFormat[Any]:
+        """The format that a matrix ends in, once `linear` or else `embedding` has taken it."""
+        if self.keeps(stored):
+            return stored
+        return Q8_0 if self.kernels and not looked_up and self._quantizes(inputs) else FLOATS
+
     def rounded(self, weight: Matrix) -> Matrix:
-        """A matrix at the precision that it runs in. Blocks that have kernels stay."""
-        if isinstance(weight, Quantized) and weight.type in KERNEL_TYPES:
+        """A matrix at the precision that it runs in. The reference leaves what any kernel would."""
+        stored = format_of(weight)
+        if self.keeps(stored) or (stored.kernels and not self.kernels):
             return weight
-        if self.quantized and weight.shape[-1] % Q8_BLOCK == 0:
+        if self._quantizes(weight.shape[-1]):
             return to_q8(dense(weight), self.device)
         return dense(weight).to(self.dtype)
 
+    def _quantizes(self, inputs: int) -> bool:
+        return self.quantized and inputs % Q8_0.block == 0
+
     def embedding(self, table: Matrix) -> Embedding:
         """Rows stay as stored, and are converted when looked up."""
-        if isinstance(table, Quantized):
+        if not isinstance(table, Tensor):
             return lambda tokens: self.activations(dense(table[tokens.cpu()]))
         rows = table.to(self.device)
         return lambda tokens: rows.index_select(0, tokens).to(self.activation_dtype)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from paceline_kernels.quantized import Matrix
+from paceline_kernels.formats import Matrix
 from paceline_kernels.reference.linear import Linear
 
 

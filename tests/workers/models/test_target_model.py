@@ -180,7 +180,7 @@ def test_trees_and_accepted_paths_give_the_logits_of_plain_decoding(on, name, ro
         text = seen[-2][0]
     for tokens, logits in seen:
         plain, _ = forward(model, tokens, range(len(tokens) - len(logits), len(tokens)))
-        close(logits, plain[-len(logits) :], atol=0 if on.keeps_blocks else 2e-4)
+        close(logits, plain[-len(logits) :], atol=0 if on.kernels else 2e-4)
 
 
 @pytest.mark.parametrize("name", ["laguna/hf", "qwen35moe/hf"])

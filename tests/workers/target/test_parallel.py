@@ -65,5 +65,5 @@ def test_a_deterministic_sum_does_not_depend_on_a_row_s_place(tmp_path):
 def test_whole_blocks_stay_quantised():
     whole = open_target(str(TARGETS / "qwen35-q4km"))
     name = "layers.0.mlp.down_proj.weight"
-    assert shard(whole, 1, 2).weights.matrix("layers.0.mlp.up_proj.weight").type.name == "Q4_K"
+    assert shard(whole, 1, 2).weights.matrix("layers.0.mlp.up_proj.weight").format.name == "Q4_K"
     assert torch.equal(shard(whole, 1, 2).weights[name], whole.weights[name][:, 128:])

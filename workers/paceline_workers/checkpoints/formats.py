@@ -5,18 +5,13 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import gguf
-
+from paceline_kernels.formats import FLOATS, Matrix, weight_format
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32
 from paceline_workers.checkpoints.weights import Shape, Shapes, Stored, Weights
 from paceline_workers.errors import PacelineError
 
-if TYPE_CHECKING:
-    from paceline_kernels.quantized import Matrix
-
-Maker = Callable[[str, Shape, str], "Matrix"]
+Maker = Callable[[str, Shape, str], Matrix]
 """From a tensor's name, shape and type to its values."""
 
 _FLOATS = {"BF16": "BF16", "F16": "F16", "F32": "F32", "FP8": "F8_E4M3"}
@@ -41,17 +36,14 @@ def format_named(name: str) -> str:
     return known
 
 
-def absent(name: str, shape: Shape, kind: str) -> "Matrix":
+def absent(name: str, shape: Shape, kind: str) -> Matrix:
     """On the meta device, where only a kernel can read blocks."""
     import torch
 
-    from paceline_kernels.quantized import KERNEL_TYPES, Quantized
-
-    if kind not in (each.name for each in KERNEL_TYPES):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-    blocks = gguf.GGMLQuantizationType[kind]
-    rows = gguf.quant_shape_to_byte_shape(shape, blocks)
-    return Quantized(blocks, torch.empty(rows, dtype=torch.uint8, device="meta"))
+    stored = weight_format(kind)
+    held = stored if "triton" in stored.kernels else FLOATS
+    matrix: Matrix = held.empty(shape, torch.device("meta"))
+    return matrix
 
 
 def weights_in(form: str, source: Path, shapes: Shapes, layers: int, make: Maker) -> Weights:
@@ -84,12 +76,12 @@ def _in_mix(mix: str, name: str, layers: int, is_head: bool) -> str:
 
 def _fitted(kind: str, shape: Shape) -> str:
     for each in (kind, _NARROW.get(kind, "IQ4_NL")):
-        if shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[each]][0] == 0:
+        if shape[-1] % weight_format(each).block == 0:
             return each
     return "F16"
 
 
-def _first_ids(count: int) -> "Matrix":
+def _first_ids(count: int) -> Matrix:
     import torch
 
     return torch.arange(count)

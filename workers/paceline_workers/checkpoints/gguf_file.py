@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gguf
 import numpy as np
@@ -21,12 +21,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 from pydantic import TypeAdapter, ValidationError
 
+from paceline_kernels.formats import WEIGHT_FORMATS, Matrix, Quantized
 from paceline_workers.checkpoints.files import refuse_lfs_pointer
 from paceline_workers.checkpoints.weights import Shape, Stored
 from paceline_workers.errors import PacelineError, describe
-
-if TYPE_CHECKING:
-    from paceline_kernels.quantized import Matrix
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
@@ -202,9 +200,7 @@ def _tensor_type(path: Path, name: str, number: int) -> Type:
 def _read_tensor(extent: _Extent) -> Matrix:
     import torch
 
-    from paceline_kernels.quantized import Quantized
-
     data = torch.from_numpy(extent.map())
     if extent.type in _ELEMENTS:
         return data.view(getattr(torch, _ELEMENTS[extent.type]))
-    return Quantized(extent.type, data)
+    return Quantized(WEIGHT_FORMATS[extent.type.name], data)

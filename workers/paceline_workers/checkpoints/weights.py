@@ -10,12 +10,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline_kernels.formats import Matrix, WeightFormat, dense, format_of, weight_format
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:  # Checking a file should not cost the import of torch.
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
-
-    from paceline_kernels.quantized import Matrix
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -31,14 +32,30 @@ class Stored:
     type: str
     read: Callable[[], Matrix]
 
-    def values(self) -> Tensor:
-        from paceline_kernels.quantized import dense
+    @property
+    def format(self) -> WeightFormat[Any]:
+        return weight_format(self.type)
 
+    def values(self) -> Tensor:
         return dense(self.read())
 
     def pick(self, index: Any, shape: Shape) -> Stored:
         """Some of its rows, which stay quantised."""
         return replace(self, shape=shape, read=lambda: self.read()[index])
+
+    def pick_columns(self, columns: NDArray[np.intp]) -> Stored:
+        """They stay quantised, unless a cut falls inside a block."""
+        block, whole = self.format.block, self
+        starts = columns[::block] // block * block
+        if columns.tolist() != (starts[:, None] + range(block)).flatten().tolist():
+            whole = replace(self.convert(lambda values: values), type="F32")
+
+        def read() -> Matrix:
+            matrix = whole.read()
+            taken: Matrix = format_of(matrix).take_columns(matrix, columns)
+            return taken
+
+        return replace(whole, shape=(*self.shape[:-1], len(columns)), read=read)
 
     def convert(self, function: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Stored:
         return replace(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline_kernels.quantized import KERNEL_TYPES, Matrix, Quantized, dense
+from paceline_kernels.formats import FLOATS, Matrix, dense, format_of
 from paceline_kernels.reference import Backend, Linear, MlpWeights, Norm
 from paceline_workers.checkpoints.rope import Rope
 from paceline_workers.checkpoints.stack import MLP_PARTS, Stack
@@ -44,14 +44,14 @@ class Builder:
     def matrix(self, module: str) -> Matrix:
         """One that will be multiplied."""
         matrix = self.read(f"{module}.weight")
-        kept = KERNEL_TYPES if self.backend.keeps_blocks else ()
-        if isinstance(matrix, Quantized) and matrix.type not in (*kept, *self._expanded):
-            self._expanded.add(matrix.type)
+        stored = format_of(matrix)
+        if not self.backend.keeps(stored) and stored not in (FLOATS, *self._expanded):
+            self._expanded.add(stored)
             logger.info(
                 "%s: %s tensors have no kernel here, so they are dequantised as they load, and run "
                 "as %s",
                 self.weights.source.name,
-                matrix.type.name,
+                stored.name,
                 "Q8_0" if self.backend.quantized else str(self.backend.dtype),
             )
         return matrix

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
+from paceline_kernels.formats import dense
 from paceline_kernels.layout import Layout
-from paceline_kernels.quantized import dense
 from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints import stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paceline_kernels.quantized import dense
+from paceline_kernels.formats import dense
 from paceline_kernels.reference import rotate
 from paceline_workers.checkpoints.drafters import DrafterConfig
 from paceline_workers.checkpoints.stack import EMBEDDING, FINAL_NORM, Stack

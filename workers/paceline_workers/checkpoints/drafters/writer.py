@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from paceline_kernels.quantized import Q8_BLOCK
+from paceline_kernels.formats import Q8_0
 from paceline_workers.checkpoints import gguf_names
 from paceline_workers.checkpoints.drafters import llamacpp
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
@@ -65,7 +65,7 @@ def _encode(stored: Stored, wanted: Type) -> tuple[np.ndarray[Any, Any], Type]:
         return stored.values().cpu().to(torch.int64).numpy(), Type.I64
     if len(stored.shape) != 2 or stored.shape[0] == 1:
         wanted = Type.F32
-    elif wanted != Type.F32 and stored.shape[1] % Q8_BLOCK:
+    elif wanted != Type.F32 and stored.shape[1] % Q8_0.block:
         wanted = Type.BF16
     return gguf.quantize(stored.values().cpu().float().numpy(), wanted), wanted
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import gguf
 import numpy as np
 
 from paceline_workers.checkpoints.description import Description
@@ -90,14 +89,8 @@ def _head_runs(mixer: DeltaNet, length: int) -> list[int]:
 
 def _cut(whole: Stored, axis: int, runs: Sequence[int], part: int, parts: int) -> Stored:
     """The same part of each run."""
-    shape = list(whole.shape)
-    shape[axis] //= parts
-    if axis == -1 and whole.type in gguf.GGMLQuantizationType.__members__:
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[whole.type]]
-        if any(run // parts % block for run in runs):  # The cut falls inside a block.
-            whole = replace(whole.convert(lambda values: values), type="F32")
-        elif block > 1:
-            runs = [run // block * size for run in runs]
     each = np.split(np.arange(sum(runs)), np.cumsum(runs)[:-1])
     picked = np.concatenate([run.reshape(parts, -1)[part] for run in each])
-    return whole.pick((..., picked) if axis == -1 else (..., picked, slice(None)), tuple(shape))
+    if axis == -1:
+        return whole.pick_columns(picked)
+    return whole.pick((..., picked, slice(None)), (*whole.shape[:-2], len(picked), whole.shape[-1]))

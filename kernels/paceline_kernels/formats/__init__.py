@@ -1,0 +1,49 @@
+"""The formats that weights are stored in. A new one is a file here and a row in the table.
+
+The launcher reads the table, so these files import torch and Triton only inside functions.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from paceline_kernels.formats.base import Blocks, Kernels, Matrix, Planes, Quantized, WeightFormat
+from paceline_kernels.formats.floats import FLOATS
+from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, Q8_0, to_q8
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = [
+    "FLOATS",
+    "Q8_0",
+    "WEIGHT_FORMATS",
+    "Blocks",
+    "Kernels",
+    "Matrix",
+    "Planes",
+    "Quantized",
+    "WeightFormat",
+    "dense",
+    "format_of",
+    "to_q8",
+    "weight_format",
+]
+
+WEIGHT_FORMATS: dict[str, Blocks] = {
+    **GGUF_FORMATS,
+}
+"""By the name that a checkpoint's reader gives as a tensor's type."""
+
+
+def weight_format(name: str) -> WeightFormat[Any]:
+    """Any type that is not in the table is read as a plain tensor."""
+    return WEIGHT_FORMATS.get(name, FLOATS)
+
+
+def format_of(matrix: Matrix) -> WeightFormat[Any]:
+    return matrix.format if isinstance(matrix, Quantized) else FLOATS
+
+
+def dense(matrix: Matrix) -> Tensor:
+    return format_of(matrix).dense(matrix)

@@ -1,0 +1,68 @@
+"""GGUF's block formats. A row is the file's own bytes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import gguf
+from gguf import GGMLQuantizationType as Type
+
+from paceline_kernels.formats.base import Blocks, Planes, Quantized
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+KERNEL_TYPES = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0, Type.IQ4_XS)
+"""Those that cpu/core/blocks.h and gpu/blocks.py decode."""
+
+
+class GgufBlocks(Blocks):
+    def __init__(self, kind: Type) -> None:
+        self._type, self.name = kind, kind.name
+        self.block, self.block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        self.kernels = ("native", "triton") if kind in KERNEL_TYPES else ()
+
+    def dense(self, matrix: Quantized) -> Tensor:
+        import torch
+
+        return torch.from_numpy(gguf.dequantize(matrix.data.cpu().numpy(), self._type))
+
+    def for_native(self, matrix: Quantized) -> tuple[int, Tensor]:
+        import torch
+
+        return self._type, matrix.data.view(torch.int16)
+
+    def for_triton(self, matrix: Quantized, device: torch.device, dtype: torch.dtype) -> Planes:
+        from paceline_kernels.gpu.packing import rearrange
+
+        return Planes(self, rearrange(self._type, matrix, device), matrix.shape[-1])
+
+    def decoder(self) -> Any:
+        from paceline_kernels.gpu.blocks import decode
+
+        return decode
+
+
+GGUF_FORMATS = {
+    kind.name: GgufBlocks(kind) for kind, (block, _) in gguf.GGML_QUANT_SIZES.items() if block > 1
+}
+Q8_0 = GGUF_FORMATS["Q8_0"]
+
+
+def to_q8(weight: Tensor, device: torch.device | None = None) -> Quantized:
+    """Q8_0: each run of 32 weights is one float16 scale and int8 values. Made on `device`."""
+    import torch
+
+    device = device or weight.device
+
+    def encode(rows: Tensor) -> Tensor:
+        blocks = rows.to(device).float().unflatten(1, (-1, Q8_0.block))
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+        values = (blocks / scales.clamp(min=1e-30)).round_().to(torch.int8)
+        return torch.cat([scales.half().view(torch.int8), values], dim=-1).flatten(1)
+
+    # A piece at a time, so that the float32 intermediates stay in a CPU's cache or fit a GPU.
+    pieces = weight.flatten(0, -2).split(256 if device.type == "cpu" else 4096)
+    data = torch.cat([encode(rows) for rows in pieces])
+    return Quantized(Q8_0, data.view(torch.uint8).view(*weight.shape[:-1], -1))
