@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from paceline.loading.vocabulary import read_vocabulary
 from paceline_workers.checkpoints.targets import TargetConfig
-from paceline_workers.checkpoints.targets.architectures import FAMILIES
+from paceline_workers.checkpoints.targets.families import FAMILIES
 from paceline_workers.errors import PacelineError
 
 

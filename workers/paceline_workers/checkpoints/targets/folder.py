@@ -11,23 +11,19 @@ from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
-from paceline_workers.checkpoints.stack import HEAD, MLP_PARTS, DeltaNet, Experts, Stack
-from paceline_workers.checkpoints.targets.architectures import FAMILIES, read_stack
+from paceline_workers.checkpoints.stack import HEAD
 from paceline_workers.checkpoints.targets.config import (
     TargetCheckpoint,
     TargetConfig,
     head_name,
     not_a_target,
 )
-from paceline_workers.checkpoints.targets.merged import split_merged
-from paceline_workers.checkpoints.weights import Weights
+from paceline_workers.checkpoints.targets.families import FAMILIES, Family
 from paceline_workers.errors import PacelineError
 
-_UNUSED = re.compile(r"^(model\.)?(visual|mtp)\.|\.rotary_emb\.inv_freq$")
-_RESPELLINGS = {
+_NAMES = {  # As a family's `folder_names`, and after them.
+    r"^(model\.)?(visual|mtp)\.|\.rotary_emb\.inv_freq$": None,
     r"^model\.(language_model\.)?": "",
-    r"\.shared_experts\.": ".shared_expert.",
-    r"\.experts\.e_score": ".gate.e_score",
     r"\.experts\.(gate_up|down)_proj$": r"\g<0>.weight",
 }
 
@@ -47,6 +43,10 @@ class _EndTokens(Description):
 
 
 def read_config(folder: Path) -> TargetConfig:
+    return _describe(folder)[0]
+
+
+def _describe(folder: Path) -> tuple[TargetConfig, Family]:
     source, generation = config_file(folder), folder / "generation_config.json"
     top = read_json(source)
     if folder_format(top):
@@ -65,23 +65,18 @@ def read_config(folder: Path) -> TargetConfig:
         ids = parse(_EndTokens, values, path).eos_token_id
         ends.update([ids] if isinstance(ids, int) else ids)
     head = head_name(vocabulary.tie_word_embeddings or top.get("tie_word_embeddings") is True)
-    stack = read_stack(architecture, config, source)
-    return TargetConfig(folder, architecture, stack, vocabulary.vocab_size, head, frozenset(ends))
+    family, size = FAMILIES[architecture](config, source), vocabulary.vocab_size
+    return TargetConfig(folder, architecture, family.stack, size, head, frozenset(ends)), family
 
 
 def read(folder: Path) -> TargetCheckpoint:
-    config, source = read_config(folder), folder / "config.json"
+    (config, family), source = _describe(folder), folder / "config.json"
     weights = open_safetensors(folder, read_quantization(read_json(source), source))
     weights.spell = lambda name: name if name == HEAD else f"model.{name}"
-    weights.rename(_our_name)
+    weights.rename(lambda name: _our_name(name, family))
     if HEAD in weights:  # As for transformers, it wins over a config that calls it tied.
         config = replace(config, head=HEAD)
-    split_merged(weights, config.stack)
-    _convert_layers(weights, config.stack)
-    if config.architecture.startswith("qwen3_5"):  # Its norms multiply by one plus their weight.
-        for name, stored in weights.stored.items():
-            if name.endswith("norm.weight") and ".linear_attn." not in name:
-                weights.stored[name] = stored.convert(lambda weight: weight + 1)
+    family.convert_folder(weights)
     return TargetCheckpoint(config, weights)
 
 
@@ -91,27 +86,10 @@ def read_format(folder: Path) -> str:
     return "FP8" if read_quantization(read_json(source), source) else "BF16"
 
 
-def _our_name(name: str) -> str | None:
-    if _UNUSED.search(name):
-        return None
-    for pattern, replacement in _RESPELLINGS.items():
-        name = re.sub(pattern, replacement, name)
+def _our_name(name: str, family: Family) -> str | None:
+    for pattern, replacement in (*family.folder_names.items(), *_NAMES.items()):
+        if replacement is not None:
+            name = re.sub(pattern, replacement, name)
+        elif re.search(pattern, name):
+            return None
     return name
-
-
-def _convert_layers(weights: Weights, stack: Stack) -> None:
-    shapes = stack.shapes()
-    for index, layer in enumerate(stack.layers):
-        if isinstance(layer.mlp, Experts):
-            at, experts = f"layers.{index}.mlp.experts", range(layer.mlp.num_experts)
-            for part in MLP_PARTS:
-                stacked = f"{at}.{part}_proj.weight"
-                each = [f"{at}.{expert}.{part}_proj.weight" for expert in experts]
-                weights.stack(each, stacked, shapes[stacked])
-        if isinstance(layer.mixer, DeltaNet):
-            at = f"layers.{index}.linear_attn"
-            channels, taps = shapes[f"{at}.conv1d.weight"]
-            kernel = weights.take(f"{at}.conv1d.weight", (channels, 1, taps))
-            logarithm = weights.take(f"{at}.A_log", shapes[f"{at}.decay"])
-            weights.stored[f"{at}.conv1d.weight"] = kernel.pick((slice(None), 0), (channels, taps))
-            weights.stored[f"{at}.decay"] = logarithm.convert(lambda a_log: -a_log.exp())

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from paceline_workers.checkpoints.stack import HEAD
-from paceline_workers.checkpoints.targets.architectures import read_stack
 from paceline_workers.checkpoints.targets.config import TargetCheckpoint, TargetConfig
+from paceline_workers.checkpoints.targets.families import FAMILIES
 from paceline_workers.checkpoints.weights import Stored, Weights
 
 _QWEN3_6 = {
@@ -93,7 +93,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 def shapes_only(keys: Mapping[str, Any]) -> TargetCheckpoint:
     """From config.json's keys. Every tensor is on the meta device."""
     kind, source = keys["model_type"], Path(keys["model_type"])
-    stack = read_stack(kind, keys, source)
+    stack = FAMILIES[kind](keys, source).stack
     config = TargetConfig(source, kind, stack, keys["vocab_size"], HEAD, frozenset())
     stored = {
         name: Stored(name, shape, "F32", partial(torch.empty, shape, device="meta"))
