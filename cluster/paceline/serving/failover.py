@@ -12,6 +12,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from paceline.errors import Unavailable
+from paceline.serving.retries import RetryBudget
 from paceline_workers.requests import Commit, Request
 
 logger = logging.getLogger(__name__)
@@ -21,10 +22,6 @@ SILENCE_SECONDS = 8.0
 """A target that says nothing for this long counts as hung."""
 OUTAGE_SECONDS = 300.0
 """How long a request waits for any target to take it."""
-# A request may be what kills its targets. It may lose so many while running and
-# without progress, and so many in all:
-_STRIKES_IN_A_ROW, _STRIKES = 3, 8
-_RECOVERED_SECONDS = 15.0  # A lost target that still reports after this long had only stalled.
 
 
 @dataclass(frozen=True)
@@ -46,20 +43,17 @@ async def with_failover(
     on_loss: Callable[[], object] = lambda: None,
 ) -> AsyncGenerator[list[Commit], None]:
     output: list[int] = []
-    lost: dict[str, float] = {}
-    strikes = in_a_row = 0
+    budget = RetryBudget(targets)
     # A target that only stalled may still hold an earlier attempt, so each has its own id.
     names = itertools.chain([request.id], map(f"{request.id}.{{}}".format, itertools.count(1)))
-    heard_at, spared = time.monotonic(), int(len(targets()) > 1)
+    heard_at = time.monotonic()
     while time.monotonic() - heard_at < OUTAGE_SECONDS:
-        recent = time.monotonic() - _RECOVERED_SECONDS
-        lost = {name: at for name, at in lost.items() if at > recent}
-        if in_a_row == _STRIKES_IN_A_ROW - 1 and len(targets() - lost.keys()) <= spared:
-            await asyncio.sleep(0.5)  # A suspect's last try must not be on the last survivor.
+        if budget.must_wait:
+            await asyncio.sleep(0.5)
             continue
         holder: Alive | None = None
         try:
-            async with aclosing(attempt(replace(request, id=next(names)), lost)) as messages:
+            async with aclosing(attempt(replace(request, id=next(names)), budget.lost)) as messages:
                 while True:
                     async with asyncio.timeout(SILENCE_SECONDS):
                         message = await anext(messages)
@@ -67,7 +61,8 @@ async def with_failover(
                     if isinstance(message, Alive):
                         holder = message
                         continue
-                    holder, in_a_row = holder and replace(holder, queued=False), 0
+                    holder = holder and replace(holder, queued=False)
+                    budget.note_progress()
                     output += (token for commit in message for token in commit.tokens)
                     yield message
                     if message[-1].finish_reason:
@@ -76,11 +71,8 @@ async def with_failover(
             if holder is None:
                 await asyncio.sleep(0.2)
                 continue
-        lost[holder.replica] = time.monotonic()
         on_loss()
-        strikes, in_a_row = strikes + 1, in_a_row + (not holder.queued)
-        if in_a_row >= _STRIKES_IN_A_ROW or strikes >= _STRIKES:
-            raise Unavailable(f"{strikes} targets were lost while running this request")
+        budget.spend(holder.replica, holder.queued)
         logger.warning(
             "Request %s lost its target after %d tokens, and will resume", request.id, len(output)
         )

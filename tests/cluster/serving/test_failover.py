@@ -9,7 +9,7 @@ from paceline import Settings
 from paceline.deployments.health import ClusterView
 from paceline.errors import Overloaded, Unavailable
 from paceline.router.router import Replica
-from paceline.serving import failover
+from paceline.serving import failover, retries
 from paceline.serving.failover import Alive, with_failover
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Commit, Request, Sampling
@@ -62,7 +62,7 @@ def test_a_suspect_is_kept_from_the_last_target(monkeypatch):
 
 
 def test_targets_that_only_stalled_count_as_survivors_again(monkeypatch):
-    monkeypatch.setattr(failover, "_RECOVERED_SECONDS", 0.2)
+    monkeypatch.setattr(retries, "RECOVERED_SECONDS", 0.2)
     assert stream("d", "d", "tttt", targets="12")[0] == [1, 2, 3, 4]
 
 
