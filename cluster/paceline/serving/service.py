@@ -1,62 +1,45 @@
-"""A target engine as an asynchronous service that follows a router's plans."""
+"""A target engine as an asynchronous service: it admits requests and streams their commits."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
 
 from prometheus_client.metrics_core import Metric
 
 from paceline.config import Settings
 from paceline.errors import Overloaded, Unavailable
-from paceline.router.acceptance import Acceptance
-from paceline.router.policy import Costs, RequestStats, SpeculationOptions
-from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
+from paceline.router.policy import SpeculationOptions
+from paceline.serving.diagnosis import DrafterTrial
 from paceline.serving.grammars import GrammarCompiler
 from paceline.serving.metrics import TargetMetrics
+from paceline.serving.plans import AskRouter, PlanFollower
 from paceline_workers.errors import PacelineError
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link
-from paceline_workers.requests import Commit, Plan, Request, Round
-from paceline_workers.target.costs import StepCosts, lower_hull, measure_step_costs
+from paceline_workers.requests import Commit, Request
+from paceline_workers.target.costs import StepCosts, measure_step_costs
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.thread import EngineThread
 
 logger = logging.getLogger(__name__)
 
-# A report waits this long, so that it also covers the arrival that often follows a departure.
-_REPORT_DELAY_SECONDS = 0.1
-_ROUTER_MISSES_TO_WARN = 5
-_MAX_ROUTING_HASHES = 1024
-_PREDICTED_ACCEPTANCE = 0.9
 HUNG_STEP_SECONDS = 60.0
-_TRIAL_ROUNDS, _USELESS_ACCEPTANCE = 48, 0.06
 
 
 @dataclass
 class _Stream:
-    speculation: SpeculationOptions
     length: int
-    predicted: bool
-    acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
     commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
-
-    def stats(self, usual_acceptance: float) -> RequestStats:
-        prior = _PREDICTED_ACCEPTANCE if self.predicted else usual_acceptance
-        return RequestStats(self.speculation, self.acceptance.estimate(prior), self.length)
 
 
 class TargetService:
-    """Lives on one event loop. Reports its load when requests come or go, and at each heartbeat."""
+    """Lives on one event loop."""
 
     def __init__(
-        self,
-        engine: TargetEngine,
-        settings: Settings,
-        ask_router: Callable[[Load], Awaitable[Plans]] | None,
+        self, engine: TargetEngine, settings: Settings, ask_router: AskRouter | None
     ) -> None:
         """Without `ask_router` no costs are measured, and only named modes draft."""
         self.link: Link | None = None
@@ -66,23 +49,20 @@ class TargetService:
         self._metrics = TargetMetrics()
         self._engine, self._settings = engine, settings
         self._streams: dict[str, _Stream] = {}
-        self._acceptance = Acceptance(fade=0.995)
-        self._unproven = Acceptance(fade=1) if engine.model.taps else None
-        self._newcomer = Plan()
-        self._changed = asyncio.Event()
-        self._planning = None
-        if ask_router:
-            engine.costs = costs = measure_step_costs(engine.verifier)
-            steps = costs.steps
-            curve = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in steps.items())
-            logger.info("Milliseconds for a step, by rows: %s", curve)
-            self._planning = asyncio.create_task(self._follow(ask_router, costs))
+        self._trial = DrafterTrial() if engine.model.taps else None
+        costs = _measure(engine) if ask_router else None
         on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._thread = EngineThread(
             engine,
             on_commits=lambda commits: on_loop(self._deliver, commits),
             on_failure=lambda error: on_loop(self._fail, error),
         )
+        self._plans = PlanFollower(
+            engine, self._thread, drafter_is_remote=lambda: not isinstance(self.link, LocalLink)
+        )
+        self._planning = None
+        if ask_router and costs:
+            self._planning = asyncio.create_task(self._plans.follow(ask_router, costs))
         if engine.followers:
             engine.followers.watch(lambda error: on_loop(self._fail, error))
 
@@ -145,12 +125,9 @@ class TargetService:
         limit = self._settings.max_num_seqs + self._settings.max_queued_requests
         if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
-        stream = self._streams[request.id] = _Stream(
-            speculation, len(request.prompt) + len(request.output), bool(request.prediction)
-        )
-        plan, link = speculation.constrain(self._newcomer), self.link
+        stream = self._streams[request.id] = _Stream(len(request.prompt) + len(request.output))
+        plan, link = self._plans.add(request, speculation), self.link
         self._thread.call(lambda engine: engine.add(request, plan, link, logits_processor))
-        self.report_soon()
         try:
             while True:
                 commits = await stream.commits.get()
@@ -162,7 +139,7 @@ class TargetService:
         finally:
             del self._streams[request.id]
             self._thread.call(lambda engine: engine.remove(request.id))
-            self.report_soon()
+            self._plans.remove(request.id)
 
     def _within_context(self, request: Request) -> Request:
         """The front end may have gone by another target, whose card had room for a longer one."""
@@ -175,7 +152,7 @@ class TargetService:
         self._thread.call(lambda engine: engine.attach(request_id, link))
 
     def report_soon(self) -> None:
-        self._changed.set()
+        self._plans.report_soon()
 
     def close(self) -> None:
         if self._planning:
@@ -190,30 +167,11 @@ class TargetService:
                 by_request.setdefault(commit.request_id, []).append(commit)
                 self._metrics.observe(commit, stream.length)
                 stream.length += len(commit.tokens)
-                if commit.round:
-                    stream.acceptance.observe(commit.round)
-                    self._acceptance.observe(commit.round)
-                    self._watch_drafter(commit.round)
+                self._plans.observe(commit)
+                if self._trial and commit.round:
+                    self._trial.observe(commit.round)
         for request_id, its_commits in by_request.items():
             self._streams[request_id].commits.put_nowait(its_commits)
-
-    def _watch_drafter(self, verified: Round) -> None:
-        """A drafter that fits the target's shapes but not its weights shows only here."""
-        if self._unproven is None or not verified.tokens:
-            return
-        self._unproven.observe(verified)
-        if self._unproven.tries >= _TRIAL_ROUNDS:
-            if self._unproven.hits < _USELESS_ACCEPTANCE * self._unproven.tries:
-                logger.warning(
-                    "Acceptance is near zero: %d of the first %d guesses. The text is unaffected, "
-                    "but drafts gain nothing. The drafter may be for another model or chat "
-                    "template, or its file may state the wrong taps, mask id, first row, block "
-                    "size, RoPE base or window. paceline inspect shows them, and options such as "
-                    "--drafter-first-row override all but the taps",
-                    self._unproven.hits,
-                    self._unproven.tries,
-                )
-            self._unproven = None
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
@@ -221,44 +179,9 @@ class TargetService:
         for stream in self._streams.values():
             stream.commits.put_nowait(error)
 
-    async def _follow(
-        self, ask_router: Callable[[Load], Awaitable[Plans]], measured: StepCosts
-    ) -> None:
-        misses = 0
-        while True:
-            self._changed.clear()
-            overall = self._acceptance.estimate()
-            request_stats = {
-                request_id: stream.stats(overall) for request_id, stream in self._streams.items()
-            }
-            engine, remote = self._engine, not isinstance(self.link, LocalLink)
-            costs = Costs(
-                lower_hull(measured.steps), engine.draft_seconds, measured.per_key, remote
-            )
-            routing_hashes = list(engine.scheduler.pool.routing_hashes)[-_MAX_ROUTING_HASHES:]
-            try:
-                self._adopt(
-                    await ask_router(
-                        Load(
-                            costs,
-                            request_stats,
-                            engine.scheduler.max_running,
-                            overall,
-                            routing_hashes,
-                        )
-                    )
-                )
-                misses = 0
-            except Exception as error:
-                misses += 1
-                if misses == _ROUTER_MISSES_TO_WARN:
-                    logger.warning("No answer from the router; plans stay as they are: %r", error)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await self._changed.wait()
-            await asyncio.sleep(_REPORT_DELAY_SECONDS)
 
-    def _adopt(self, plans: Plans) -> None:
-        self._newcomer, self._engine.drafting.overlap = plans.newcomer, plans.overlap
-        if plans.by_request:
-            self._thread.call(lambda engine: engine.replan(plans.by_request))
+def _measure(engine: TargetEngine) -> StepCosts:
+    engine.costs = costs = measure_step_costs(engine.verifier)
+    curve = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in costs.steps.items())
+    logger.info("Milliseconds for a step, by rows: %s", curve)
+    return costs
