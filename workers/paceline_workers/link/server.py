@@ -1,7 +1,6 @@
 """A drafter's end of the link: one thread that owns the engine and every target's socket."""
 
 import logging
-import secrets
 import selectors
 import socket
 import threading
@@ -12,15 +11,14 @@ from contextlib import contextmanager
 from pydantic import TypeAdapter
 
 from paceline_workers.drafter.engine import Accepted, DrafterEngine
+from paceline_workers.link.admission import Admission
 from paceline_workers.link.lease import Lease
 from paceline_workers.link.messages import DraftRequest
-from paceline_workers.link.wire import MAX_FRAME_BYTES, Connection, Frame, decode
+from paceline_workers.link.wire import Connection, decode
 
 logger = logging.getLogger(__name__)
 
-_TICKET, _REQUEST = TypeAdapter(str), TypeAdapter(DraftRequest)
-# What a connection is allowed before it has shown the ticket.
-_STRANGER_BYTES, _STRANGER_SECONDS = 256, 5.0
+_REQUEST = TypeAdapter(DraftRequest)
 HUNG_SECONDS = 60.0
 
 
@@ -31,11 +29,9 @@ class DraftServer:
         self._listener = socket.create_server((host, 0), family=family)
         self._listener.setblocking(False)
         self._address = host, self._listener.getsockname()[1]
-        self._secret = secrets.token_hex(16)
-        self._holders: dict[Connection, str] = {}
+        self._admission = Admission()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._strangers: dict[Connection, float] = {}
         self._stopping = False
         self._failure: Exception | None = None
         self._polled_at = time.monotonic()
@@ -43,10 +39,10 @@ class DraftServer:
         self._thread.start()
 
     def lease(self, holder: str) -> Lease:
-        return Lease(*self._address, ticket=f"{self._secret}:{holder}")
+        return Lease(*self._address, ticket=self._admission.ticket(holder))
 
     def is_connected(self, holder: str) -> bool:
-        return holder in list(self._holders.values())
+        return self._admission.is_connected(holder)
 
     def check(self) -> None:
         """Raises if the engine has failed, or if one batch has taken far too long."""
@@ -84,16 +80,14 @@ class DraftServer:
                     waiting[key.data] = message
         if waiting:
             self._answer(waiting)
-        for connection, deadline in list(self._strangers.items()):
-            if time.monotonic() > deadline:
-                self._drop(connection)
+        for connection in self._admission.overdue():
+            self._drop(connection)
 
     def _accept(self) -> None:
         try:
-            connection = Connection(self._listener.accept()[0], _STRANGER_BYTES)
+            connection = self._admission.meet(self._listener.accept()[0])
         except OSError:
             return
-        self._strangers[connection] = time.monotonic() + _STRANGER_SECONDS
         self._selector.register(connection.socket, selectors.EVENT_READ, connection)
 
     @contextmanager
@@ -102,15 +96,15 @@ class DraftServer:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, OSError) and connection not in self._strangers:
+            if not isinstance(error, OSError) and not self._admission.is_stranger(connection):
                 logger.warning("Closing a link whose message could not be answered: %r", error)
             self._drop(connection)
 
     def _read(self, connection: Connection) -> Accepted | None:
         connection.pump()
         frame = connection.next_frame()
-        if frame is not None and connection in self._strangers:
-            self._admit(connection, frame)
+        if frame is not None and self._admission.is_stranger(connection):
+            self._admission.admit(connection, frame)
             frame = connection.next_frame()
         if frame is not None and connection.next_frame() is not None:
             raise ValueError("a second message came before the answer to the first")
@@ -133,18 +127,8 @@ class DraftServer:
         writing = selectors.EVENT_WRITE if connection.unsent else 0
         self._selector.modify(connection.socket, selectors.EVENT_READ | writing, connection)
 
-    def _admit(self, connection: Connection, frame: Frame) -> None:
-        secret, _, holder = decode(_TICKET, frame).partition(":")
-        if not secrets.compare_digest(secret.encode(), self._secret.encode()):
-            raise PermissionError("wrong ticket")
-        del self._strangers[connection]
-        self._holders[connection] = holder
-        connection.max_frame_bytes = MAX_FRAME_BYTES
-        connection.send(True)
-
     def _drop(self, connection: Connection) -> None:
-        self._strangers.pop(connection, None)
-        self._holders.pop(connection, None)
+        self._admission.forget(connection)
         self._selector.unregister(connection.socket)
         connection.socket.close()
         self.engine.forget(connection)
