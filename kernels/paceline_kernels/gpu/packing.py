@@ -21,7 +21,7 @@ _PIECE = 1 << 26  # Weights that are rearranged at a time, at a few bytes each.
 def rearrange(kind: Type, matrix: Quantized, device: torch.device) -> Tensor:
     rows = matrix.data.flatten(0, -2).split(_PIECE // matrix.shape[-1])
     pieces = [_pack(kind, piece.to(device)) for piece in rows]
-    return torch.cat(pieces).unflatten(0, matrix.shape[:-1])
+    return torch.cat(pieces).view(*matrix.shape[:-1], -1)
 
 
 def _pack(kind: Type, rows: Tensor) -> Tensor:
