@@ -5,8 +5,10 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
 # The Triton that CUDA builds of the pinned torch carry. It is installed beside the tests' own.
 CUDA_TRITON := .venv/triton-3.7.1
+# Torch's threads must not spin, since the two workers share their cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup run test test-long soak tools lint format gpu-rehearse gpu-check clean
+.PHONY: setup run check test test-long soak tools lint format gpu-rehearse gpu-check clean
 
 setup: .venv/installed
 
@@ -21,9 +23,13 @@ setup: .venv/installed
 run: setup
 	exec $(BIN)/paceline serve $(ARGS)
 
-# Torch's threads must not spin, since the two workers share their cores.
+# The hub is off and its cache empty, so a test that lacks its `download` marker fails here.
+check: lint
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models $(PYTEST) \
+		-m 'not (ray or download or slow or long or soak)' $(ARGS)
+
 test: lint $(if $(filter Linux,$(shell uname)),$(CUDA_TRITON))
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Hundreds of streams through faults, autoscaling, more layouts and more cards. About twenty minutes.
 test-long: setup

@@ -185,4 +185,4 @@ class ReplayLink:
 
 def program(name):
     found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
-    return found or pytest.skip(f"{name} is not installed; see Testing in docs/architecture.md")
+    return found or pytest.skip(f"{name} is not installed; see CONTRIBUTING.md")

@@ -38,6 +38,7 @@ def check(folder, stages, missing=MISSING):
     return {name: stage["figures"] for name, stage in results["stages"].items()}, results["ratios"]
 
 
+@pytest.mark.slow
 def test_engines_start_as_they_do_in_a_server(tmp_path):
     """Where Ray, the native core and the optional libraries cannot be imported."""
     figures, compared = check(tmp_path, ["hybrid", "split"])

@@ -1,7 +1,9 @@
 import pytest
 
+ON_RAY = pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.long])
 
-@pytest.fixture(scope="module", params=["in-process", pytest.param("ray", marks=pytest.mark.long)])
+
+@pytest.fixture(scope="module", params=["in-process", ON_RAY])
 def serve(request):
     """The kind of server to start. Whatever uses it is tested without Ray, and on a cluster."""
     from tests.cluster.harness import Server

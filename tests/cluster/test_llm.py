@@ -10,6 +10,7 @@ from paceline import LLM, PacelineError, SamplingParams
 from paceline.cli import app
 from paceline.config import Settings
 from paceline.frontend.preflight import resolve_models
+from tests.cluster.harness import Server
 from tests.cluster.scripted import HELLO, TEMPLATES, Scripted
 from tests.support import DSPARK, GREEDY, PROMPT, TINY
 
@@ -87,7 +88,7 @@ def test_closing_ends_its_threads():
 
 
 def test_the_chat_command_keeps_the_conversation():
-    with Scripted("qwen3") as server, server.saying("<think>Hm</think>Hello there"):
+    with Scripted(Server, "qwen3") as server, server.saying("<think>Hm</think>Hello there"):
         arguments = ["chat", "--url", server.url, "--speculation", "chain", "--budget", "3"]
         result = CliRunner().invoke(app, arguments, input="\ufeffHi\r\n\r\nAgain\r\n")
         turns = [

@@ -14,6 +14,8 @@ from tests.end_to_end.nodes import Nodes, private_environment, processes_in
 from tests.end_to_end.traffic import Traffic
 from tests.support import DSPARK, PROMPT, ROOT, TINY
 
+pytestmark = [pytest.mark.ray, pytest.mark.download]
+
 DEPLOY = ROOT / "deploy"
 
 

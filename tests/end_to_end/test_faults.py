@@ -17,6 +17,8 @@ from tests.end_to_end.nodes import Nodes, private_environment, processes_in
 from tests.end_to_end.traffic import Traffic
 from tests.support import DSPARK, PROMPT, SMOL, TINY
 
+pytestmark = pytest.mark.ray
+
 
 def tiny_prompt(number):
     return [*PROMPT, number % 200, number // 200]
@@ -80,6 +82,7 @@ def test_streams_outlive_replicas_the_router_and_a_node(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.download
 def test_two_hundred_streams_through_twelve_faults(tmp_path):
     pools = ("targets", "drafters", "routers")
     faults = [(how, pool) for how in ("kill", "freeze", "stall", "kill") for pool in pools]

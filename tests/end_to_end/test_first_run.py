@@ -11,6 +11,8 @@ from tests.cluster.fan_out import choices
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster
 
+pytestmark = [pytest.mark.ray, pytest.mark.download]
+
 WORDS = ["clock", "river", "seven", "blue", "bread", "winter", "letter", "stone"]
 
 

@@ -11,6 +11,8 @@ from tests.end_to_end.cluster import Cluster
 from tests.end_to_end.nodes import Nodes, private_environment
 from tests.support import DSPARK, PROMPT, TINY
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.mark.parametrize(
     ("entries", "drafters"),

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.cluster.harness import Server
 from tests.end_to_end.browser import open_page
 from tests.support import SMOL
+
+pytestmark = pytest.mark.download
 
 HTML = "Repeat this: <img src=x onerror='document.title=1'><script>document.title=2</script>"
 

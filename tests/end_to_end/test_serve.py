@@ -19,6 +19,8 @@ from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster, free_port
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
 
+pytestmark = [pytest.mark.ray, pytest.mark.download]
+
 STORY = [{"role": "user", "content": "Write a long story about a clockmaker."}]
 ENDLESS = {
     "messages": STORY,

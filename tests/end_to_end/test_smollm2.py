@@ -13,6 +13,8 @@ from paceline_workers.link.local import LocalLink
 from tests.cluster.harness import Server
 from tests.support import SMOL, ReplayLink
 
+pytestmark = pytest.mark.download
+
 STORY = [{"role": "user", "content": "Write a short story about a clockmaker."}]
 COUNT = "1, 2, 3, 4, 5, 6,"
 DRAFTING = ["chain", "tree"]

@@ -14,6 +14,8 @@ import pytest
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster
 
+pytestmark = [pytest.mark.ray, pytest.mark.download]
+
 SECONDS, CLIENTS = 1200, 6
 MODES = [
     {"mode": "auto"},

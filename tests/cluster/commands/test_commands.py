@@ -55,6 +55,7 @@ def check_runs(path, modes, concurrencies):
         assert run["mode"] != "tree:7" or run["tokens_per_round"] > 1
 
 
+@pytest.mark.slow
 def test_bench(paceline, tmp_path):
     options = ["--max-tokens", 24, "--concurrency", "1,16", "--json", tmp_path / "runs.json"]
     assert "tree:7" in paceline("bench", TINY, *options, "--plot", tmp_path / "a plot.svg")
@@ -70,6 +71,7 @@ def test_bench_against_a_server(paceline, tmp_path):
     check_runs(tmp_path / "runs.json", ["off", "tree:7"], [1])
 
 
+@pytest.mark.slow
 def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
     out = tmp_path / "my drafter.gguf"
     paceline("train", TINY, "--prompts", BUILT_IN, "--out", out, "--max-tokens", 24, "--epochs", 30)
@@ -83,6 +85,7 @@ def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
     assert reply["speculation"]["accepted"] >= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "head", "cases"),
     [
@@ -235,6 +238,7 @@ def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
         assert caplog.text.count("Acceptance is near zero") == warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3/hf", "qwen35moe/model-f32.gguf", "laguna/hf"])
 def test_two_ranks_give_the_tokens_of_one(paceline, name):
     options = ["--prompt-ids", f"{IDS},{IDS}", "--max-tokens", 48, "--dtype", "float32", "--json"]

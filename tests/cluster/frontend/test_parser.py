@@ -117,6 +117,7 @@ FRAGMENTS += [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(
     strategies.lists(strategies.sampled_from(FRAGMENTS) | strategies.text(max_size=3)).map("".join),

@@ -31,6 +31,7 @@ def in_every_mode(server, **fields):
     return plain
 
 
+@pytest.mark.slow
 def test_one_block_closes_a_call_and_opens_the_next(server):
     with server.saying(f"<think>Use f.</think>{tagged(OSLO)}\n{tagged(SEVEN)}"):
         for budget in range(16):

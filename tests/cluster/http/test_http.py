@@ -16,7 +16,11 @@ from tests.support import DSPARK, GREEDY, PROMPT, TINY, ReplayLink
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.fixture(scope="module", params=[Server, RayServer], ids=["in-process", "ray"])
+@pytest.fixture(
+    scope="module",
+    params=[Server, pytest.param(RayServer, marks=pytest.mark.ray)],
+    ids=["in-process", "ray"],
+)
 def server(request):
     """This one cluster is in the default run."""
     with request.param(model=TINY, drafter=DSPARK, dtype="float32", max_model_len=64) as server:

@@ -23,6 +23,7 @@ def document(server):
     return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 def test_no_request_is_a_server_error(document, mode):
     @hypothesis.settings(max_examples=100, suppress_health_check=list(hypothesis.HealthCheck))

@@ -108,6 +108,7 @@ def test_a_round_reads_little_more_than_a_plain_step(tmp_path):
 DSPARK_KEYS = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 256, "block_size": 7}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "weights", "drafter", "values"),
     [

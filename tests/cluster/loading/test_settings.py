@@ -76,7 +76,7 @@ def test_refused_settings(values, cause):
 )
 def test_drafter_names(drafter, expected):
     models = resolve_models(Settings(model=TINY, drafter=drafter))
-    assert (models.block_drafter, models.lookup) == expected
+    assert (models.block_drafter, "lookup" in models.sources) == expected
 
 
 @pytest.mark.skipif(not select.has_native_core(), reason="the native core is not built")
@@ -198,6 +198,7 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == settings_page.page()
 
 
+@pytest.mark.slow
 def test_the_interpreter_runs_the_device_s_engines_on_a_cpu(monkeypatch):
     pytest.importorskip("triton", reason="Triton is only installed on Linux")
     values = {"attention_backend": "triton", "deterministic": True}

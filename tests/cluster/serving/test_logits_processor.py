@@ -57,6 +57,7 @@ def test_on_the_device_and_after_a_move_to_another_target(model):
         assert rest == (tokens[cut:], pytest.approx(scores[len(PROMPT) - 1 + cut :], abs=1e-4))
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_the_same_rules():
     params = SamplingParams(
         seed=1,
@@ -74,6 +75,7 @@ def test_two_ranks_follow_the_same_rules():
     assert outputs[0].cumulative_logprob == pytest.approx(outputs[1].cumulative_logprob, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "place",
     ["paceline.frontend.grammar.precheck._run", "paceline.serving.grammars.LogitsProcessor"],

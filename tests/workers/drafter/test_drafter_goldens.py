@@ -45,7 +45,13 @@ CASES = {
 assert len(CASES) == 16 + 11
 
 
-@pytest.mark.parametrize("how", ["as it is", "on the reference", "converted"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "as it is",
+        *(pytest.param(how, marks=pytest.mark.slow) for how in ("on the reference", "converted")),
+    ],
+)
 @pytest.mark.parametrize("source", CASES)
 def test_numbers_and_rounds(source, how, tmp_path):
     (case, overrides), path = CASES[source], GOLDEN / source

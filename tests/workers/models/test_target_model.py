@@ -220,6 +220,7 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
     assert torch.equal(ringed, logits()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parameters", "token_kib", "state_slot_mib"),
     [

@@ -178,4 +178,4 @@ class Pages(RuleBasedStateMachine):
 
 
 Pages.TestCase.settings = settings(max_examples=30, stateful_step_count=25)
-TestPages = Pages.TestCase
+TestPages = pytest.mark.slow(Pages.TestCase)
