@@ -50,12 +50,13 @@ def print_host_times(against: Path | None, names: Sequence[str], repeats: int) -
 
 
 def _start(checkout: Path) -> subprocess.Popen[str]:
+    """Each checkout runs its own worker, which knows how to build its engines."""
     packages = [checkout.absolute() / part for part in ("kernels", "workers", "cluster")]
-    if not all(map(Path.is_dir, packages)):
-        sys.exit(f"{checkout} is not a checkout of Paceline")
+    if not (checkout / "tools/gpu_rehearse/host_worker.py").exists():
+        sys.exit(f"{checkout} has no tools/gpu_rehearse. docs/gpu-checks.md says how to add it")
     return subprocess.Popen(
         [sys.executable, "-m", "tools.gpu_rehearse.host_worker"],
-        cwd=ROOT,
+        cwd=checkout,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, packages))},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -1,7 +1,4 @@
-"""Times the host's part of a step. Reads a batch's name from each line, and answers in JSON.
-
-It may be run on another checkout's engines, so it uses as little of them as it can.
-"""
+"""Times the host's part of a step. Reads a batch's name from each line, and answers in JSON."""
 
 import gc
 import json
