@@ -53,3 +53,13 @@ def test_troubleshooting_quotes_messages_that_are_in_the_code():
     quoted = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
     assert quoted
     assert [part for each in quoted for part in each.split("...") if part not in code] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    packages = {"cluster": "paceline", "workers": "paceline_workers", "kernels": "paceline_kernels"}
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = re.findall(r"`(cluster|workers|kernels|tests|tools)/([\w/.]+)`", page)
+    paths = [ROOT / top / packages.get(top, "") / rest for top, rest in named]
+    assert [
+        path for path in paths if not path.exists() and path.name not in packages.values()
+    ] == []
