@@ -246,3 +246,9 @@ def test_mistakes(options, cause):
 def test_published_configs(target, drafter, options):
     pair = OUTSIDE / f"{target}.json", "--drafter", OUTSIDE / f"{drafter}.json"
     assert plan(*pair, *options, "--gpu-memory", 24)["cache_tokens"] >= 16_384
+
+
+def test_deterministic_sums_are_planned_for(tmp_path):
+    target, drafter = write_pair(tmp_path, "Qwen3-8B")
+    asked = target, "--drafter", drafter, "--gpu-memory", 24
+    assert 0 < plan(*asked, "--deterministic")["cache_tokens"] < plan(*asked)["cache_tokens"]
