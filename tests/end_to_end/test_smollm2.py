@@ -72,7 +72,7 @@ def test_modes_agree_on_q8_0(quantized):
         assert token_ids(quantized, prompt, mode, 7, max_tokens=128) == plain
 
 
-@pytest.mark.parametrize("name", ["exact", "quantized"])
+@pytest.mark.parametrize("name", [pytest.param("exact", marks=pytest.mark.long), "quantized"])
 def test_a_seed_fixes_the_text_in_every_mode_and_batch(request, name):
     server = request.getfixturevalue(name)
     prompt = server.chat_prompt(STORY)

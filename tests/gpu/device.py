@@ -13,6 +13,8 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter's bfloat16 arithmetic is wrong, so without a GPU that type is only compiled.
 HALF = torch.bfloat16 if ON_GPU else torch.float16
+# For a variant that `make gpu-check` should still run.
+LONG_IF_INTERPRETED = [] if ON_GPU else [pytest.mark.long]
 REFERENCE = Backend(torch.device("cpu"), torch.float32)
 
 

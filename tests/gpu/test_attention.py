@@ -36,6 +36,7 @@ def test_attention(shape, dtype, to_fill):
     close(attend(triton(dtype), *shape), attend(REFERENCE, *shape), dtype)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", [GATED, SHAPES[3]])
 def test_attention_split_over_keys_in_a_padded_batch(shape, to_fill):
     to_fill(12)

@@ -8,7 +8,7 @@ import torch
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.reference import DeltaSpec
-from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
+from tests.gpu.device import DEVICE, HALF, LONG_IF_INTERPRETED, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import PATH, stories, tell
 from tests.kernels.cases import delta_spec, random, recur
 
@@ -20,7 +20,10 @@ def small_spec(backend, taps=4):
     return DeltaSpec(1, 1, DIM, DIM, False, *floats, backend.norm(random(DIM), 1e-6))
 
 
-@pytest.mark.parametrize(("tiled", "taps", "value_dim"), [(False, 4, 40), (True, 2, 16)])
+@pytest.mark.parametrize(
+    ("tiled", "taps", "value_dim"),
+    [pytest.param(False, 4, 40, marks=LONG_IF_INTERPRETED), (True, 2, 16)],
+)
 def test_delta_net(tiled, taps, value_dim):
     ours, expected = (
         recur(backend, delta_spec(backend, tiled, value_dim=value_dim, taps=taps))
@@ -29,6 +32,7 @@ def test_delta_net(tiled, taps, value_dim):
     close(ours, expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_random_trees_commit_in_all_layers_at_once(seed, monkeypatch):
     monkeypatch.setattr("paceline_kernels.gpu.delta._LAYERS_PER_COMMIT", 2)

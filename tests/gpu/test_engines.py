@@ -21,7 +21,7 @@ from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tests import support
-from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, triton
+from tests.gpu.device import DEVICE, HALF, LONG_IF_INTERPRETED, ON_GPU, REFERENCE, triton
 from tests.gpu.stories import sum_dots_in_order
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, rounds_of, run, tokens_of
 from tests.workers.goldens import read
@@ -174,7 +174,9 @@ def test_log_probabilities_and_penalties(graphs):
     assert (len(ours), ours) == (4, pytest.approx(theirs, abs=1e-3))
 
 
-@pytest.mark.parametrize("name", ["llama/hf", pytest.param("qwen35moe/hf", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["llama/hf", pytest.param("qwen35moe/hf", marks=LONG_IF_INTERPRETED)]
+)
 def test_deterministic_sums_give_the_same_bits_with_drafts_and_neighbours(name, monkeypatch):
     sum_dots_in_order(monkeypatch)
     model = TargetModel(

@@ -37,6 +37,7 @@ def multiply(backend, weights, rows, gated=False):
     return torch.cat([linear(x), linear(x, backend.activations(torch.ones(rows, outputs)))])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 def test_dense_linear(dtype, gated):
@@ -67,6 +68,7 @@ def test_a_gate_and_an_up(up):
     close(multiply(triton(HALF), weights, 24, True), multiply(REFERENCE, weights, 24, True), HALF)
 
 
+@pytest.mark.quick
 @every_type
 @pytest.mark.parametrize("dtype", [torch.float32, HALF, *([torch.float16] if ON_GPU else [])])
 def test_every_weight_is_decoded_to_within_its_rounding(kind, dtype):

@@ -105,6 +105,7 @@ def test_a_prompt_waits_only_after_its_last_chunk(events):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("state_slots", [1, 5, 256])
 def test_warm_up_covers_every_batch(state_slots):
     model = TargetModel(support.tiny_target(), triton(), 64, 4, state_slots=state_slots)

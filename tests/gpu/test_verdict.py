@@ -38,6 +38,7 @@ CUTS = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["distinct", "tied", "masked"])
 def test_cuts_keep_what_a_sort_keeps(kind):
     logits, writer = 3 * random(len(CUTS), VOCABULARY), RuleWriter(len(CUTS))
@@ -77,6 +78,7 @@ def test_choices_under_every_rule(dtype):
     assert (ours, ours[-1]) == (REFERENCE.choose(*inputs).tolist(), 4100)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_walk_and_compaction(seed):
     segments = [

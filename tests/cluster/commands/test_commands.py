@@ -239,7 +239,10 @@ def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3/hf", "qwen35moe/model-f32.gguf", "laguna/hf"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("qwen3/hf", marks=pytest.mark.long), "qwen35moe/model-f32.gguf", "laguna/hf"],
+)
 def test_two_ranks_give_the_tokens_of_one(paceline, name):
     options = ["--prompt-ids", f"{IDS},{IDS}", "--max-tokens", 48, "--dtype", "float32", "--json"]
     options += ["--speculation", "tree", "--budget", 6, "--temperature", 0.4, "--seed", 3]

@@ -89,6 +89,7 @@ def test_a_tree_at_the_context_limit():
         engine.add(Request("b", request.prompt, 23), OFF)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     lengths=strategies.lists(strategies.integers(1, 50), min_size=4, max_size=7),
@@ -129,6 +130,7 @@ def test_removing_a_request_frees_both_sides():
     assert (link.engine.requests, engine.scheduler.pool.used) == (0, 0)
 
 
+@pytest.mark.slow
 def test_drafts_do_not_bias_sampling():
     """Pearson's test of 2,000 three-token samples against the model's own probabilities."""
     engine, link, samples = target_engine(max_num_seqs=64), LocalLink(drafter_engine()), 2000
