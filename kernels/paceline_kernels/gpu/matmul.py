@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     """Unless told, ptxas spills a narrow tile to fit one more. If told, it spills a wide one."""
 
 
-_TILES = (Tile(8), Tile(16), Tile(32, 128, 8, 2, None), Tile(64, 128, 8, 2, None))
+_TILES = (Tile(8), Tile(16), Tile(32, 128, 8, 2, 168), Tile(64, 128, 8, 2, None))
 
 
 class Groups(NamedTuple):
