@@ -224,9 +224,8 @@ class Matmul:
         self._described, self._data = tuple(described), tuple(part.data for part in self.parts)
         # Not within PARTS, where Triton's cache would not notice a change to their source.
         self._decoders = tuple(part.format.decoder() for part in self.parts)
-        # A tile that two parts share holds two sums, for which the widest has no registers.
-        shared = any(gated or first % _TILES[-1].outputs for _, first, _, _ in described[1:])
-        self._tiles = _TILES[:-1] if shared else _TILES
+        # With several parts a tile holds two sums, for which the widest has no registers.
+        self._tiles = _TILES[:-1] if described[1:] else _TILES
         self._programs = programs_to_fill(parts[0].data.device)
         # Only fewer tiles than that are split, though at a fixed tile each run of rows has its own.
         size = self._programs * (MAX_ROWS // 16 if deterministic else 1)
