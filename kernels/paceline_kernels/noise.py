@@ -25,13 +25,8 @@ def noise_key(seed: int, position: int, choice: int = 0) -> int:
 
 
 def pack_noise(keys: Iterable[int], scale: float) -> bytes:
-    """A key and a scale for each row."""
+    """A key and a scale for each row. Operators take these bits as int32 [rows, NOISE_WORDS]."""
     return b"".join([_ROW.pack(key, scale) for key in keys])
-
-
-def noise_rows(packed: bytes) -> Tensor:
-    """As operators take it: the bits of int32 [rows, NOISE_WORDS]."""
-    return torch.frombuffer(bytearray(packed), dtype=torch.int32).view(-1, NOISE_WORDS)
 
 
 def unpack_noise(packed: Tensor) -> list[tuple[int, float]]:

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.noise import noise_key, noise_rows, pack_noise
+from paceline_kernels.noise import noise_key, pack_noise
 from paceline_kernels.reference.sampling import adjust, lowest_kept
 from paceline_kernels.rules import ENTRY, NO_ENTRIES, Rule, RuleWriter
+from paceline_kernels.transfers import words
 from tests.gpu.device import DEVICE, HALF, REFERENCE, close, triton
 from tests.kernels.cases import BIG_TREE, TREE, random
 
@@ -19,7 +20,8 @@ VOCABULARY = 5003
 def test_noise():
     logits, ids = 3 * random(4, VOCABULARY), torch.arange(VOCABULARY, dtype=torch.int32) * 3
     scales = enumerate([0, 0.8, 2, 50])
-    noise = noise_rows(b"".join(pack_noise([noise_key(row, 9)], scale) for row, scale in scales))
+    packed = b"".join(pack_noise([noise_key(row, 9)], scale) for row, scale in scales)
+    noise = words(bytearray(packed)).view(4, -1)
     ours = triton().add_noise_to_rows(*(x.to(DEVICE) for x in (logits, noise, ids)))
     close(ours, REFERENCE.add_noise_to_rows(logits, noise, ids))
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.layout import Layout, Segment, chain
-from paceline_kernels.noise import noise_key, noise_rows, pack_noise
+from paceline_kernels.noise import noise_key
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
 from paceline_kernels.select import has_native_core
 from tests.kernels.cases import (
@@ -159,9 +159,6 @@ def test_sampling_operators(isa, count):
         noisy = native.add_noise(logits, key, 0.8, ids)
         assert_close(noisy, reference.add_noise(logits, key, 0.8, ids), atol=1e-5, rtol=0)
     assert native.argmax(logits) == reference.argmax(logits)
-    rows, noise = (
-        torch.stack([logits, -logits]),
-        noise_rows(pack_noise([0], 0) + pack_noise([key], 1)),
-    )
     for k in (1, 8, 100):
-        assert_close(native.rank(rows, noise, k), reference.rank(rows, noise, k), atol=1e-4, rtol=0)
+        ours, expected = (backend.top_log_probs(logits, k) for backend in (native, reference))
+        assert ours == (expected[0], pytest.approx(expected[1], abs=1e-4))

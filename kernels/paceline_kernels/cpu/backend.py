@@ -1,5 +1,6 @@
 """The back end that runs on the native core."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,6 @@ from paceline_kernels.cpu.operators import (
 )
 from paceline_kernels.cpu.packing import PANEL, Arena, Packed
 from paceline_kernels.formats import Matrix
-from paceline_kernels.noise import unpack_noise
 from paceline_kernels.reference import (
     Attention,
     AttentionSpec,
@@ -100,14 +100,11 @@ class NativeBackend(Backend):
     def argmax(self, logits: Tensor) -> int:
         return int(logits.numpy().argmax())  # NumPy's is vectorised; torch's is not.
 
-    def rank(
-        self, logits: Tensor, noise: Tensor, k: int, ids: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        rows, count = logits.shape
+    def top_log_probs(self, logits: Tensor, k: int) -> tuple[list[int], list[float]]:
+        count = logits.shape[0]
         k = min(k, count)
-        columns, values = torch.empty(rows, k, dtype=torch.int32), torch.empty(rows, k)
-        for row, (key, scale) in enumerate(unpack_noise(noise) if k else ()):
-            scores = self.add_noise(logits[row], key, scale, ids) if scale else logits[row]
-            outputs = (each.data_ptr() + 4 * k * row for each in (columns, values))
-            _core.top_log_probs(self.isa, address(scores, count), count, k, *outputs)
-        return columns, values
+        indices, log_probs = array("i", [0]) * k, array("f", [0]) * k
+        if k:
+            outputs = indices.buffer_info()[0], log_probs.buffer_info()[0]
+            _core.top_log_probs(self.isa, address(logits, count), count, k, *outputs)
+        return indices.tolist(), log_probs.tolist()

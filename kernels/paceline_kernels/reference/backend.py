@@ -136,17 +136,9 @@ class Backend:
         return logits.float() + scale * gumbel(key, ids)
 
     def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
-        """`add_noise` for [rows, tokens], with each row's key and scale from `noise_rows`."""
+        """`add_noise` for [rows, tokens], with each row's key and scale from `pack_noise`."""
         rows = zip(logits, unpack_noise(noise), strict=True)
         return torch.stack([self.add_noise(row, key, scale, ids) for row, (key, scale) in rows])
-
-    def rank(
-        self, logits: Tensor, noise: Tensor, k: int, ids: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The `k` best columns of each row after noise, best first, and their log-softmax."""
-        scores = self.add_noise_to_rows(logits, noise, ids).log_softmax(1)
-        values, columns = scores.topk(min(k, scores.shape[1]))
-        return columns.int(), values
 
     def choose(
         self, logits: Tensor, rules: Tensor, scored: Tensor, tokens: Tensor, parents: Tensor
@@ -188,3 +180,8 @@ class Backend:
     def argmax(self, logits: Tensor) -> int:
         """The first largest entry of one row."""
         return int(logits.argmax())
+
+    def top_log_probs(self, logits: Tensor, k: int) -> tuple[list[int], list[float]]:
+        """The `k` best entries of one row's log-softmax, best first."""
+        best = logits.float().log_softmax(-1).topk(min(k, len(logits)))
+        return best.indices.tolist(), best.values.tolist()

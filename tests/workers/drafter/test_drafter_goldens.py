@@ -9,7 +9,7 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.drafters.writer import write_gguf
 from paceline_workers.checkpoints.overrides import Overrides
-from paceline_workers.drafter.guesses import Guesses
+from paceline_workers.drafter.ranking import Ranking
 from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
@@ -83,8 +83,7 @@ def test_trees_and_samples_keep_the_text(source):
 )
 def test_ddtree_shapes(case):
     logits = load_file(GOLDEN / "ddtree" / "logits.safetensors")[case["logits"]]
-    columns, values = backend().rank(logits, torch.zeros(len(logits), 3).int(), case["budget"])
-    ranked = list(map(Guesses, columns.tolist(), values.double().exp().tolist()))
+    ranked = [Ranking(backend(), None).top_of_row(row, 0, 0, case["budget"]) for row in logits]
     draft = grow_tree(
         lambda path, _: ranked[len(path)], Ask(True, case["budget"], len(logits), (), 0, 0)
     )

@@ -46,11 +46,13 @@ class Wanted(NamedTuple):
     def block(self, rows: int) -> Segment:
         return Segment(self.context.pages, self.context.length, chain(rows))
 
+    def key(self, depth: int) -> int:
+        """Of the target's own noise, so that guesses follow the sample and not just the mode."""
+        ask = self.ask
+        return noise_key(ask.seed, self.context.length + 1 + depth) if ask.temperature else 0
+
     def noise(self, depths: Iterable[int]) -> bytes:
-        """The target's own, so that guesses follow the sample and not just the mode."""
-        first, seed, temperature = self.context.length + 1, self.ask.seed, self.ask.temperature
-        keys = [noise_key(seed, first + depth) if temperature else 0 for depth in depths]
-        return pack_noise(keys, temperature)
+        return pack_noise(map(self.key, depths), self.ask.temperature)
 
 
 class Guesser(Protocol):

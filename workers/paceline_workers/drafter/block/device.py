@@ -16,7 +16,6 @@ from paceline_workers.drafter.beam import Beam, best_chains, search
 from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.block.levels import HeadLevels
 from paceline_workers.drafter.proposer import MIN_GUESSES, Context, Guesser, Wanted
-from paceline_workers.drafter.ranking import Ranking
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import Draft
 from paceline_workers.models.dflash import DFlashModel
@@ -144,14 +143,13 @@ class DeviceDrafter(BlockDrafter):
         load(self._inputs, words(inputs + layout.words))
 
     def _search(self, count: int, kind: Search) -> Sequence[Tensor]:
-        model, config = self.model, self.model.config
+        model, config, ranking = self.model, self.model.config, self.ranking
         sizes = [count, count * config.num_drafts * NOISE_WORDS]
         anchors, noise, packed = self._inputs.split([*sizes, len(self._inputs) - sum(sizes)])
         shape = Shape(count * config.block_size, count, config.block_size)
         hidden = model.forward(anchors, StaticLayout(packed, shape, self._table_width))
         hidden = hidden[:, config.first_row :].contiguous()
         logits, noise = model.base_logits(hidden.flatten(0, 1)), noise.view(-1, NOISE_WORDS)
-        ranking = Ranking(model.backend, model.token_ids)
         if model.head:
             by_depth, noise = (x.unflatten(0, (count, -1)) for x in (logits, noise))
             levels = HeadLevels(model.head, hidden, by_depth, confident=bool(kind.width))

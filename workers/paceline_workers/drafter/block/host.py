@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.layout import Layout, Segment
-from paceline_kernels.noise import noise_rows
 from paceline_workers.drafter.block.context import ContextCache
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path
 from paceline_workers.drafter.proposer import Guesser, Wanted
@@ -20,6 +19,7 @@ from paceline_workers.models.heads import Head, Node
 class BlockDrafter:
     def __init__(self, model: DFlashModel) -> None:
         self.model, self.contexts = model, ContextCache(model, self._store)
+        self.ranking = Ranking(model.backend, model.token_ids)
 
     def warm_up(self) -> None:
         pass
@@ -38,7 +38,7 @@ class BlockDrafter:
         )
         hidden = hidden[:, config.first_row : config.first_row + depth].contiguous()
         logits = self.model.base_logits(hidden.flatten(0, 1)).unflatten(0, (-1, depth))
-        return [Block(self.model, *each) for each in zip(requests, hidden, logits, strict=True)]
+        return [Block(self, *each) for each in zip(requests, hidden, logits, strict=True)]
 
     def _store(self, features: Tensor, segments: Sequence[Segment]) -> None:
         self.model.extend_context(features, Layout(segments, self.model.backend.device))
@@ -47,8 +47,11 @@ class BlockDrafter:
 class Block:
     """One request's drafting rows, as a source of guesses for its tree."""
 
-    def __init__(self, model: DFlashModel, request: Wanted, hidden: Tensor, logits: Tensor) -> None:
-        self._model, self._request, self._hidden, self._logits = model, request, hidden, logits
+    def __init__(
+        self, drafter: BlockDrafter, request: Wanted, hidden: Tensor, logits: Tensor
+    ) -> None:
+        self._model, self._ranking = drafter.model, drafter.ranking
+        self._request, self._hidden, self._logits = request, hidden, logits
         self._by_depth: dict[int, Guesses] = {}
         self._states: dict[Path, Tensor] = {}
 
@@ -57,9 +60,9 @@ class Block:
         if depth >= self._logits.shape[0]:
             return NO_GUESSES
         if head:
-            return self._rank(self.corrected(head, path), depth)
+            return self._rank(self.corrected(head, path)[0], depth)
         if depth not in self._by_depth:
-            self._by_depth[depth] = self._rank(self._logits[depth : depth + 1], depth)
+            self._by_depth[depth] = self._rank(self._logits[depth], depth)
         return self._by_depth[depth]
 
     def confidence(self, path: Path) -> float | None:
@@ -83,7 +86,5 @@ class Block:
         return logits
 
     def _rank(self, logits: Tensor, depth: int) -> Guesses:
-        noise = noise_rows(self._request.noise([depth]))
-        ranking = Ranking(self._model.backend, self._model.token_ids)
-        tokens, chances = ranking.top(logits, noise, self._request.width)
-        return Guesses(tokens.tolist()[0], chances.tolist()[0])
+        request, temperature = self._request, self._request.ask.temperature
+        return self._ranking.top_of_row(logits, request.key(depth), temperature, request.width)
