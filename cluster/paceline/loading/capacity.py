@@ -34,9 +34,8 @@ _FEATURES_FILL = 0.25  # Of the host's memory.
 _SHORTEST_CONTEXT = 1024  # Unless asked for, less is of no use.
 GRAPH_ROWS = (256, 128, 64)
 _CACHE_SHARE = 0.5  # Of what the weights leave. Graphs get smaller until the cache has this much.
-_STATE_SLOTS_SHARE = (
-    0.25  # Of the cache, the most that state slots keep from a context that is cut to fit.
-)
+# Of the cache, the most that state slots keep from a context that is cut to fit.
+_STATE_SLOTS_SHARE = 0.25
 _TARGETS_EACH = 16  # A drafter's cache need not hold more than this many full targets do.
 
 

@@ -56,6 +56,10 @@ class PlanFollower:
         self.report_soon()
         return speculation.constrain(self._newcomer)
 
+    def length(self, request_id: str) -> int:
+        """Of its prompt and of the output observed so far."""
+        return self._requests[request_id].length
+
     def observe(self, commit: Commit) -> None:
         tracked = self._requests[commit.request_id]
         tracked.length += len(commit.tokens)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from prometheus_client.metrics_core import Metric
 
@@ -17,7 +17,6 @@ from paceline.serving.grammars import GrammarCompiler
 from paceline.serving.metrics import TargetMetrics
 from paceline.serving.plans import AskRouter, PlanFollower
 from paceline_workers.errors import PacelineError
-from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Request
 from paceline_workers.target.costs import StepCosts, measure_step_costs
@@ -27,12 +26,6 @@ from paceline_workers.target.thread import EngineThread
 logger = logging.getLogger(__name__)
 
 HUNG_STEP_SECONDS = 60.0
-
-
-@dataclass
-class _Stream:
-    length: int
-    commits: asyncio.Queue[list[Commit] | Exception] = field(default_factory=asyncio.Queue)
 
 
 class TargetService:
@@ -48,7 +41,7 @@ class TargetService:
         self.grammars = GrammarCompiler(engine.model.config)
         self._metrics = TargetMetrics()
         self._engine, self._settings = engine, settings
-        self._streams: dict[str, _Stream] = {}
+        self._streams: dict[str, asyncio.Queue[list[Commit] | Exception]] = {}
         self._trial = DrafterTrial() if engine.model.taps else None
         costs = _measure(engine) if ask_router else None
         on_loop = asyncio.get_running_loop().call_soon_threadsafe
@@ -58,7 +51,7 @@ class TargetService:
             on_failure=lambda error: on_loop(self._fail, error),
         )
         self._plans = PlanFollower(
-            engine, self._thread, drafter_is_remote=lambda: not isinstance(self.link, LocalLink)
+            engine, self._thread, drafter_is_remote=lambda: not (self.link and self.link.local)
         )
         self._planning = None
         if ask_router and costs:
@@ -125,12 +118,12 @@ class TargetService:
         limit = self._settings.max_num_seqs + self._settings.max_queued_requests
         if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
-        stream = self._streams[request.id] = _Stream(len(request.prompt) + len(request.output))
+        stream = self._streams[request.id] = asyncio.Queue[list[Commit] | Exception]()
         plan, link = self._plans.add(request, speculation), self.link
         self._thread.call(lambda engine: engine.add(request, plan, link, logits_processor))
         try:
             while True:
-                commits = await stream.commits.get()
+                commits = await stream.get()
                 if isinstance(commits, Exception):
                     raise Unavailable(f"the target failed: {commits}")
                 yield commits
@@ -163,21 +156,20 @@ class TargetService:
     def _deliver(self, commits: list[Commit]) -> None:
         by_request: dict[str, list[Commit]] = {}
         for commit in commits:
-            if stream := self._streams.get(commit.request_id):
+            if commit.request_id in self._streams:
                 by_request.setdefault(commit.request_id, []).append(commit)
-                self._metrics.observe(commit, stream.length)
-                stream.length += len(commit.tokens)
+                self._metrics.observe(commit, self._plans.length(commit.request_id))
                 self._plans.observe(commit)
                 if self._trial and commit.round:
                     self._trial.observe(commit.round)
         for request_id, its_commits in by_request.items():
-            self._streams[request_id].commits.put_nowait(its_commits)
+            self._streams[request_id].put_nowait(its_commits)
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
         self.report_soon()
         for stream in self._streams.values():
-            stream.commits.put_nowait(error)
+            stream.put_nowait(error)
 
 
 def _measure(engine: TargetEngine) -> StepCosts:

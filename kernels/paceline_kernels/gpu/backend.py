@@ -99,7 +99,7 @@ class TritonBackend(Backend):
         return rows.rms_norm(x, norm)
 
     def add_noise_to_rows(self, logits: Tensor, noise: Tensor, ids: Tensor | None = None) -> Tensor:
-        return sampling.add_noise(logits.contiguous(), noise.to(self.device).contiguous(), ids)
+        return sampling.add_noise(logits.contiguous(), noise.contiguous(), ids)
 
     def choose(
         self, logits: Tensor, rules: Tensor, scored: Tensor, tokens: Tensor, parents: Tensor

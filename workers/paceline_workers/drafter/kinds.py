@@ -28,9 +28,10 @@ class Parts(NamedTuple):
 
 
 def _block(parts: Parts) -> Proposer:
-    model = DFlashModel(*parts[:7])
-    if parts.backend.asynchronous:
-        return DeviceDrafter(model, parts.graphs, parts.max_rows)
+    checkpoint, target, backend, positions, pages, embed, head, graphs, max_rows = parts
+    model = DFlashModel(checkpoint, target, backend, positions, pages, embed, head)
+    if backend.asynchronous:
+        return DeviceDrafter(model, graphs, max_rows)
     return BlockDrafter(model)
 
 

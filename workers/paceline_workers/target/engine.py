@@ -118,9 +118,8 @@ class TargetEngine:
     def _draft(self, batch: Batch, timeout: float) -> dict[Sequence, Draft | None]:
         drafts = self.drafting.collect(batch, timeout)
         for sequence, draft in drafts.items():
-            if draft and sequence.logits_processor.masks(
-                len(draft.tokens)
-            ):  # Masks depend on the tokens.
+            # Masks depend on the tokens.
+            if draft and sequence.logits_processor.masks(len(draft.tokens)):
                 drafts[sequence] = draft = self._resolved(draft)
             if (grammar := sequence.logits_processor.grammar) and sequence.plan.mode != "off":
                 limits = sequence.plan.budget, sequence.max_depth, sequence.request.stop_token_ids
@@ -172,6 +171,8 @@ class TargetEngine:
         """All that the commit and the next step need, and that does not depend on the verdict."""
         drafts |= {sequence: self._resolved(draft) for sequence, draft in drafts.items() if draft}
         self.features.flush()
+        if not self.model.backend.asynchronous:  # Nothing runs meanwhile, so nothing is gained.
+            return
         for sequence in drafts:
             if (sampling := sequence.request.sampling).temperature:
                 for ahead in range(_NOISE_AHEAD):

@@ -21,10 +21,7 @@ class PrefixCache:
     ) -> None:
         """`spare` state slots are for snapshots. It is None if the model keeps nothing in them."""
         self._pool, self._copy = pool, copy_state_slot
-        self._stateful, self._free_slots = (
-            spare is not None,
-            list(spare or ()),
-        )
+        self._stateful, self._free_slots = spare is not None, list(spare or ())
         self._snapshots: dict[bytes, int] = {}
         """The least recently used first."""
 

@@ -62,33 +62,22 @@ class Sequence:
 
     def round(self, draft: Draft) -> Job:
         segment = Segment(self.pages, self.cached, draft.parents, self.state_slot, not draft.tokens)
-        tokens, logits_processor, request = (
-            [self.tokens[-1], *draft.tokens],
-            self.logits_processor,
-            self.request,
-        )
-        masks = (
-            TreeMasks(logits_processor, tokens, segment)
-            if logits_processor.masks(len(draft.tokens))
-            else None
-        )
-        return Job(
-            tokens, segment, request.sampling, logits_processor.entries, masks, request.logprobs
-        )
+        tokens, processor = [self.tokens[-1], *draft.tokens], self.logits_processor
+        masked = processor.masks(len(draft.tokens))
+        masks = TreeMasks(processor, tokens, segment) if masked else None
+        sampling, logprobs = self.request.sampling, self.request.logprobs
+        return Job(tokens, segment, sampling, processor.entries, masks, logprobs)
 
     def chunk(self, rows: int) -> Job:
         segment = Segment(self.pages, self.cached, chain(rows), self.state_slot, settled=True)
-        logits_processor, end = self.logits_processor, self.cached + rows
+        processor, end = self.logits_processor, self.cached + rows
         given = self.tokens[self.cached + 1 : end + 1] if self.scores_prompt else []
-        job = Job(self.tokens[self.cached : end], segment, None, given=given)
-        if rows == self.backlog and not self.generated:
-            masks = (
-                {rows - 1: logits_processor.mask_after(())} if logits_processor.masks(0) else None
-            )
-            job = job._replace(
-                sampling=self.request.sampling, entries=logits_processor.entries, masks=masks
-            )
-        return job._replace(logprobs=self.request.logprobs)
+        tokens, logprobs = self.tokens[self.cached : end], self.request.logprobs
+        if rows < self.backlog or self.generated:  # No token is chosen after it.
+            return Job(tokens, segment, None, logprobs=logprobs, given=given)
+        masks = {rows - 1: processor.mask_after(())} if processor.masks(0) else None
+        sampling = self.request.sampling
+        return Job(tokens, segment, sampling, processor.entries, masks, logprobs, given)
 
     def extend(self, tokens: list[int]) -> list[int]:
         """Returns those that it took before it finished."""
