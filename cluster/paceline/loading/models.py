@@ -85,7 +85,7 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}
     name = settings.served_model_name or ref
-    models = kind(name, _pin(ref), block and _pin(block), sources, (), 0, options, template)
+    models = kind(name, _pin(ref), block and _pin(block, True), sources, (), 0, options, template)
 
     checkpoint = models.open_target()
     target = checkpoint.config
@@ -158,9 +158,9 @@ def _unpack(ref: str) -> str:
     return ref if name == ref else str(Path(__file__).parents[1] / "data" / name)
 
 
-def _pin(ref: str) -> str:
+def _pin(ref: str, drafter: bool = False) -> str:
     """The same for a process with another home or working folder."""
-    path = local_path(ref)
+    path = local_path(ref, drafter)
     return str(path.absolute()) if path else ref
 
 

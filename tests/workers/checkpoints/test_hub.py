@@ -133,6 +133,44 @@ def test_repo_and_quant_fetches_only_that_model(mirror, quant, indices):
     assert hub.locate(f"{REPO}:{quant}") == path
 
 
+BESIDE = "m-Q8_0 mtp-m-Q8_0 dflash-m-Q8_0 mtp-m-Q4_0 m-Q6_K m-Q6_K-DSpark imatrix ._m-Q6_K"
+
+
+@pytest.mark.parametrize(
+    ("stems", "quant", "drafter", "chosen"),
+    [
+        (BESIDE, "Q8_0", False, "m-Q8_0"),
+        (BESIDE, "m-Q8_0.gguf", False, "m-Q8_0"),
+        (BESIDE, "m-Q8_0", True, "m-Q8_0"),
+        (BESIDE, "q6_k", False, "m-Q6_K"),
+        (BESIDE, "Q6_K", True, "m-Q6_K-DSpark"),
+        (BESIDE, "Q4_0", True, "mtp-m-Q4_0"),
+        (BESIDE, "dflash", True, "dflash-m-Q8_0"),
+        (BESIDE, "dflash-m-Q8_0", False, "dflash-m-Q8_0"),
+        ("m-F16 eagle3-m-F16 m.imatrix", "", False, "m-F16"),
+        ("m-F16 eagle3-m-F16 m.imatrix", "", True, "eagle3-m-F16"),
+        ("m-Q8_0 MTP/m-Q8_0", "Q8_0", False, "m-Q8_0"),
+        ("m-MTP-Q8_0 mtp-m-MTP-Q8_0", "Q8_0", False, "m-MTP-Q8_0"),
+        ("m-DFlash-Q8_0 m-DFlash-F16", "F16", True, "m-DFlash-F16"),
+        ("m-Q8_0 m-IQ4_XS-imatrix", "IQ4_XS", False, "m-IQ4_XS-imatrix"),
+        ("m-Q8_0 big-m-Q8_0", "m-Q8_0", False, "m-Q8_0"),
+    ],
+)
+def test_a_model_and_its_drafters_side_by_side(mirror, stems, quant, drafter, chosen):
+    mirror.files, mirror.lists = {f"{stem}.gguf": stem.encode() for stem in stems.split()}, True
+    assert hub.locate(f"{REPO}:{quant}", drafter=drafter).read_text() == chosen
+    assert mirror.sent == [f"{chosen}.gguf"]
+
+
+def test_a_drafter_does_not_stand_in_for_its_model(tmp_path):
+    for stem in BESIDE.split():
+        (tmp_path / f"{stem}.gguf").touch()
+    with pytest.raises(PacelineError, match=r"no GGUF files for Q4_0.*: m-Q6_K, m-Q8_0$"):
+        hub.locate(f"{tmp_path}:Q4_0")
+    with pytest.raises(PacelineError, match=r"2 GGUF files .*: dflash-m-Q8_0, mtp-m-Q8_0$"):
+        hub.locate(f"{tmp_path}:Q8_0", drafter=True)
+
+
 @pytest.mark.parametrize("weights", [False, True])
 def test_a_repository_of_gguf_files_may_have_a_config_too(mirror, weights):
     mirror.files, mirror.lists = {"config.json": b"{}"} | dict.fromkeys(GGUFS, b"x"), True

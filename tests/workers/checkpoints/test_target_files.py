@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -43,6 +44,10 @@ def tensors_of(path):
             {},
             "quantization_config is for awq",
         ),
+        (TINY, {"quantization_config": {"quant_algo": "FP8"}}, {}, "is for ModelOpt FP8"),
+        (TINY, {"quantization_config": {"bits": 4, "group_size": 64}}, {}, "is for MLX"),
+        (TINY, {}, {"lm_head.weight_scale_2": torch.ones(())}, "holds NVFP4 weights"),
+        (TINY, {}, {"lm_head.qweight": torch.ones(1)}, "holds AWQ or GPTQ weights"),
         (TINY, {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_type.*'dynamic'"),
         (TINY, {"rope_scaling": {"rope_type": "llama3"}}, {}, "lacks its factor"),
         (TINY, {"hidden_size": ABSENT}, {}, "hidden_size: Field required"),
@@ -203,3 +208,29 @@ def test_a_type_without_a_kernel_is_dequantised_with_a_note(tmp_path, caplog):
     assert torch.equal(
         quantised, logits(edited(QWEN3, tmp_path, {}, {name: gguf.dequantize(blocks, kind)}))
     )
+
+
+def test_a_quantisation_declared_beside_the_config_is_refused_by_name(tmp_path):
+    folder = Path(edited(TINY, tmp_path))
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(PacelineError, match=r"hf_quant_config\.json.*ModelOpt NVFP4"):
+        open_target(str(folder))
+
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    ("keys", "limit"),
+    [
+        ({"rope_scaling": YARN | {"rope_type": "yarn"}}, 131072),
+        ({"rope_scaling": YARN | {"type": "yarn", "factor": 2}}, 65536),
+        ({"rope_parameters": YARN | {"rope_type": "yarn"}}, 131072),
+        ({"rope_scaling": {"type": "yarn", "factor": 1.5}}, 61440),
+        ({"rope_scaling": YARN | {"type": "yarn", "factor": 1.1}}, 40960),
+        ({"rope_scaling": YARN | {"rope_type": "llama3"}}, 40960),
+    ],
+)
+def test_yarn_raises_the_context_limit(keys, limit, tmp_path):
+    folder = edited(TINY, tmp_path, {"max_position_embeddings": 40960} | keys)
+    assert open_target(folder).config.stack.max_position_embeddings == limit

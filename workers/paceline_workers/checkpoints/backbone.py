@@ -1,6 +1,6 @@
 """The config.json keys that every architecture has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -36,8 +36,10 @@ class Backbone(Description):
         return parse(Attention, common | particular, source)
 
     def stack(self, layers: Sequence[Layer]) -> Stack:
-        sizes: Mapping[str, Any] = self.model_dump(include=set(Stack.model_fields))
-        return Stack(**sizes, layers=tuple(layers))
+        sizes: dict[str, Any] = self.model_dump(include=set(Stack.model_fields))
+        ropes = (each.mixer.rope for each in layers if isinstance(each.mixer, Attention))
+        longest = max([self.max_position_embeddings, *(rope.stretched_positions for rope in ropes)])
+        return Stack(**sizes | {"max_position_embeddings": longest}, layers=tuple(layers))
 
     def per_layer(self, key: str, values: Sequence[T], source: Path) -> Sequence[T]:
         if len(values) != self.num_hidden_layers:

@@ -46,6 +46,12 @@ class Rope(Description):
         stated = self.attention_factor if self.rope_type == "yarn" else None
         return stated or self.default_magnitude * self.attn_factor
 
+    @property
+    def stretched_positions(self) -> int:
+        """What YaRN reaches, or 0. Its usual recipe leaves `max_position_embeddings` as it was."""
+        reach = self.factor * self.original_max_position_embeddings
+        return int(min(reach, 2**30 - 1)) if self.rope_type == "yarn" else 0
+
     def rotated(self, head_dim: int) -> int:
         return int(head_dim * self.partial_rotary_factor + 1e-6) // 2 * 2
 

@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 
 UNINDEXED = "model*.safetensors"
 INDEX = "model.safetensors.index.json"
+MODELOPT = "hf_quant_config.json"
+# Tensors that give away a quantisation which config.json does not declare.
+_PACKED = {".qweight": "AWQ or GPTQ", ".weight_scale_2": "NVFP4", ".scales": "MLX"}
+_ONLY_FP8 = (
+    "only FP8 is supported, as quant_method fp8, fbgemm_fp8 or compressed-tensors. "
+    "Use that, an unquantised checkpoint or GGUF"
+)
 # Scales for rounding activations and the cache to FP8, which Paceline does not do.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
 _TYPES = {
@@ -43,6 +50,10 @@ class _Index(Description):
 class Quantization(Description):
     quant_method: str | None = None
     format: str | None = None
+    quant_algo: str | None = None
+    """NVIDIA's ModelOpt writes this, and not always a method."""
+    group_size: int | None = None
+    """MLX writes little else."""
     weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
 
 
@@ -52,18 +63,20 @@ def indexed_files(folder: Path) -> list[str]:
 
 
 def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization | None:
-    if config.get("quantization_config") is None:
-        return None
-    found = parse(Quantization, config["quantization_config"], source)
+    stated, key = config.get("quantization_config"), "quantization_config"
+    if stated is None:
+        source, key = source.with_name(MODELOPT), "quantization"
+        if (stated := read_json(source, required=False).get(key)) is None:
+            return None
+    found = parse(Quantization, stated, source)
     kind = found.quant_method, found.format
-    if kind[0] not in ("fp8", "fbgemm_fp8") and kind != ("compressed-tensors", "float-quantized"):
-        method = " ".join(filter(None, kind))
-        fault = f"is for {method}" if method else "lacks quant_method"
-        raise PacelineError(
-            f"{source}: quantization_config {fault}, and only FP8 is supported, as quant_method "
-            "fp8, fbgemm_fp8 or compressed-tensors. Use that, an unquantised checkpoint or GGUF"
-        )
-    return found
+    if kind[0] in ("fp8", "fbgemm_fp8") or kind == ("compressed-tensors", "float-quantized"):
+        return found
+    if found.quant_algo:
+        kind = "ModelOpt", found.quant_algo
+    method = " ".join(filter(None, kind)) or (found.group_size and "MLX")
+    fault = f"is for {method}" if method else "lacks quant_method"
+    raise PacelineError(f"{source}: {key} {fault}, and {_ONLY_FP8}")
 
 
 def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights:
@@ -75,6 +88,9 @@ def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights
             f"{folder} lacks the shard {missing[0]}, which {INDEX} lists. Download it"
         )
     stored = {name: each for path in paths for name, each in list_tensors(path).items()}
+    for ending, method in _PACKED.items():
+        if any(name.endswith(ending) for name in stored):
+            raise PacelineError(f"{folder} holds {method} weights, and {_ONLY_FP8}")
     weights = Weights(folder, stored)
     if quantization:
         weights.rename(lambda name: None if name.endswith(_ACTIVATION_SCALES) else name)

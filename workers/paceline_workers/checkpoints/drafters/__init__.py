@@ -42,7 +42,7 @@ def open_drafter(
     heads: Path | None = None,
 ) -> DrafterCheckpoint:
     """Refuses a drafter that is unsound in itself, or that does not fit the target."""
-    path, overrides = locate(ref), overrides or Overrides()
+    path, overrides = locate(ref, drafter=True), overrides or Overrides()
     if path.is_dir():
         checkpoint = folder.read(path, overrides)
         if not (heads or checkpoint.config.head) and (path / _SIDE_FILE).exists():
