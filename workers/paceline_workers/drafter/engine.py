@@ -53,7 +53,7 @@ class DrafterEngine:
 
     def __init__(self, proposer: Proposer | None, sources: Sequence[str] = ()) -> None:
         """The named sources add their guesses to the proposer's, in order."""
-        self.proposer, self._sources = proposer, [SOURCES[name] for name in sources]
+        self.proposer, self._sources = proposer, [SOURCES[name]() for name in sources]
         self._contexts = proposer.contexts if proposer else None
         self.busy_seconds = 0.0
         self._targets: dict[Hashable, dict[str, _State]] = {}
@@ -68,6 +68,10 @@ class DrafterEngine:
         states, accepted = self._targets.setdefault(target, {}), Accepted(request, [], {}, {})
         for request_id in request.released:
             self._release(states.pop(request_id, None))
+        for tokens, cache_salt in request.finished:
+            self._check_tokens(tokens)
+            for source in self._sources:
+                source.remember(tokens, cache_salt)
         if len({update.request_id for update in request.updates}) < len(request.updates):
             raise ValueError("a request has two updates")
         self._check_features(request)
@@ -116,9 +120,9 @@ class DrafterEngine:
 
     def _start(self, update: Update) -> _State:
         text = Text([], update.prompt_length, update.prediction, update.cache_salt)
-        makers = [*self._sources, *([PredictedText] if text.prediction else [])]
-        context = Context(text.tokens, PrefixKeys(text.cache_salt))
-        return _State(context, [make(text) for make in makers])
+        sources = [source.start(text) for source in self._sources]
+        sources += [PredictedText(text)] if text.prediction else []
+        return _State(Context(text.tokens, PrefixKeys(text.cache_salt)), sources)
 
     def _propose(
         self, messages: Sequence[Accepted], asks: dict[_State, Ask]
@@ -175,11 +179,13 @@ class DrafterEngine:
             if shape != (sum(counts), self._contexts.feature_width) or min(counts) < 0:
                 raise ValueError("the features are not those of the updates")
 
-    def _check(self, update: Update) -> None:
+    def _check_tokens(self, tokens: list[int]) -> None:
         limit = (self._contexts.vocab_size if self._contexts else None) or MAX_TOKEN
-        tokens = update.tokens + update.prediction
         if tokens and not 0 <= min(tokens) <= max(tokens) < limit:
             raise ValueError("a token is outside the vocabulary")
+
+    def _check(self, update: Update) -> None:
+        self._check_tokens(update.tokens + update.prediction)
         if (ask := update.ask) and not (
             0 < ask.budget <= MAX_BUDGET
             and ask.max_depth > 0

@@ -37,3 +37,12 @@ class GuessSource(Protocol):
 
     def guesses(self, path: Path, temperature: float, found: Guesses) -> Guesses:
         """`found`, from the model and from earlier sources, with this one's evidence added."""
+
+
+class Source(Protocol):
+    """What `--drafter` names after a `+`. A drafter engine has one for all its requests."""
+
+    def start(self, text: Text) -> GuessSource: ...
+
+    def remember(self, reply: Sequence[int], cache_salt: str) -> None:
+        """Called with all that each request generated, once it has ended."""

@@ -50,6 +50,13 @@ class Update(NamedTuple):
     prompt_length: int = 0
 
 
+class Finished(NamedTuple):
+    """All that a request generated, whether or not it was drafted for."""
+
+    tokens: list[int]
+    cache_salt: str
+
+
 class DraftRequest(NamedTuple):
     round: int
     released: list[str]
@@ -59,6 +66,8 @@ class DraftRequest(NamedTuple):
     """Each update's rows in turn."""
     futures: InstanceOf[FutureTokens] | None = None
     """Over a local link: where a chain's tokens may be left."""
+    finished: list[Finished] = []  # noqa: RUF012 - never changed
+    """Of the released requests, those that have ended."""
 
 
 class DraftReply(NamedTuple):

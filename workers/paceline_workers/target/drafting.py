@@ -40,9 +40,9 @@ class Drafting:
             self.release(sequence)
             peer.attach(sequence)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, ended: bool = False) -> None:
         for peer in self._peers.values():
-            peer.release(sequence)
+            peer.release(sequence, ended)
 
     def flush(self) -> bool:
         """Between steps, tell drafters what to forget. Returns whether any has yet to be told."""

@@ -93,7 +93,7 @@ class TargetEngine:
     def remove(self, request_id: str) -> None:
         if sequence := self.sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
-            self.drafting.release(sequence)
+            self.drafting.release(sequence, ended=True)
 
     def close(self) -> None:
         if self.followers:

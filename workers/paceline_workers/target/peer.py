@@ -11,6 +11,7 @@ from paceline_workers.link.messages import (
     Draft,
     DraftReply,
     DraftRequest,
+    Finished,
     Link,
     Update,
 )
@@ -47,6 +48,7 @@ class Peer:
         self._futures = futures if link.local else None
         self.sequences: dict[Sequence, _Progress] = {}
         self.released: list[str] = []
+        self._finished: list[Finished] = []
         self.late = False
         """Whether the unanswered message has already kept a request in `auto` waiting."""
         self.seconds = 0.0
@@ -57,10 +59,13 @@ class Peer:
     def attach(self, sequence: Sequence) -> None:
         self.sequences[sequence] = _Progress()
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, ended: bool = False) -> None:
         progress = self.sequences.pop(sequence, None)
-        if progress and progress.tokens:
+        if progress and (progress.tokens or (ended and sequence.generated)):
             self.released.append(sequence.id)
+            if ended:
+                reply = sequence.tokens[len(sequence.request.prompt) :]
+                self._finished.append(Finished(reply, sequence.request.cache_salt))
 
     def draft(self, sequence: Sequence) -> Draft | None:
         """The answer for where the sequence now stands, cut to its present budget."""
@@ -94,10 +99,9 @@ class Peer:
         if updates or self.released:
             self._round, self._sent_at = self._round + 1, time.monotonic()
             features = self._features.read(spans, on_host=not self.link.local)
-            self.link.send(
-                DraftRequest(self._round, self.released, updates, features, self._futures)
-            )
-            self.released = []
+            parts = self.released, updates, features, self._futures, self._finished
+            self.link.send(DraftRequest(self._round, *parts))
+            self.released, self._finished = [], []
 
     def wait(self, deadline: float) -> bool:
         """Whether nothing is unanswered by the deadline."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from paceline_workers.drafter.guesses import GuessSource, Text
-from paceline_workers.drafter.sources.lookup import Lookup
+from paceline_workers.drafter.guesses import Source
+from paceline_workers.drafter.sources.lookup import PromptLookup
+from paceline_workers.drafter.sources.replies import ReplyStore
 
-SOURCES: dict[str, Callable[[Text], GuessSource]] = {
-    "lookup": Lookup,
+SOURCES: dict[str, Callable[[], Source]] = {
+    "lookup": PromptLookup,
+    "replies": ReplyStore,
 }

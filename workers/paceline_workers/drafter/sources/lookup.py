@@ -3,10 +3,15 @@
 from array import array
 from collections.abc import Iterator
 
-from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path, Text, ranked
+from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path, Source, Text, ranked
 
 MAX_MATCH = 16
 _MAX_CANDIDATES = 1024  # Bounds a search among the occurrences of a very common pair.
+
+
+class PromptLookup(Source):
+    def start(self, text: Text) -> "Lookup":
+        return Lookup(text)
 
 
 class Lookup:
