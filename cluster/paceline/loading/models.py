@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline.loading.vocabulary import read_template
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, open_drafter
+from paceline_workers.checkpoints.files import read_text
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
 from paceline_workers.checkpoints.targets.sharding import shard
@@ -106,7 +106,7 @@ def _read_template(given: str) -> str:
 
     inline = "{{" in given or "{%" in given
     name, text = (
-        ("chat_template", given) if inline else (given, read_template(Path(given).expanduser()))
+        ("chat_template", given) if inline else (given, read_text(Path(given).expanduser()))
     )
     try:
         render_jinja_template([], chat_template=text)

@@ -15,7 +15,7 @@ class Description(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-D = TypeVar("D", bound=Description)
+D = TypeVar("D", bound=BaseModel)
 
 
 def parse(kind: type[D], values: Any, source: Path) -> D:

@@ -19,6 +19,14 @@ def refuse_lfs_pointer(path: Path) -> None:
         raise PacelineError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull")
 
 
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise PacelineError(f"{path} is not UTF-8 text. Save it as that") from None
+
+
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     """The object in a JSON file; empty if the file is absent and not required."""
     if not required and not path.exists():
