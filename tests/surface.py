@@ -91,6 +91,9 @@ def _command(command):
 
 def _flag(flag):
     schema = TypeAdapter(flag.type_descriptor.annotation).json_schema()
+    if flag.multiple:  # It may still be given once.
+        arrays = [each for each in _forms(schema) if "items" in each]
+        schema = {"anyOf": [*_forms(schema), *(each["items"] for each in arrays)]}
     facts = {"minimum": flag.min, "maximum": flag.max, "variable": flag.envvar}
     given = {key: value for key, value in facts.items() if value is not None}
     return _plain(schema, schema, output=False) | given | {"default": str(flag.default)}

@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -59,10 +60,10 @@ class Settings(BaseModel):
         "REPO:Q4_K_M. Default: Qwen3-4B on a GPU with 20 GiB or more, otherwise "
         "SmolLM2-135M-Instruct.",
     )
-    served_model_name: str | None = Field(
+    served_model_name: str | list[str] | None = Field(
         None,
-        min_length=1,
-        description="The model's name in the API. Default: the model as you named it.",
+        description="The model's name in the API. Repeat the option for several; a config file "
+        "takes a list. Replies carry the first. Default: the model as you named it.",
     )
     chat_template: str | None = Field(
         None,
@@ -253,6 +254,13 @@ class Settings(BaseModel):
                 if name not in cls.model_fields:
                     raise ValueError(unknown(name, cls.model_fields, "a setting"))
         return values
+
+    @field_validator("served_model_name")
+    @classmethod
+    def _check_served_names(cls, names: Any) -> Any:
+        if names is not None and not (names and all(names)):
+            raise ValueError("a name cannot be empty")
+        return names[0] if isinstance(names, list) and len(names) == 1 else names
 
     @model_validator(mode="after")
     def _check_kernels(self) -> Self:

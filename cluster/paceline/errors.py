@@ -1,10 +1,24 @@
 """Why a request may go unserved, beyond being malformed."""
 
+from typing import Self
+
 from paceline_workers.errors import PacelineError
 
 
 class UnknownModel(PacelineError):
     """The request names a model that this server does not have."""
+
+
+class ContextFull(PacelineError):
+    """The prompt does not fit. Agents look for these very words, and then compact their history."""
+
+    @classmethod
+    def of(cls, count: int, limit: int, unit: str = "tokens") -> Self:
+        excess = f" > {limit - 1} maximum" if unit == "tokens" else ""
+        return cls(
+            f"prompt is too long: {count} {unit}{excess}. This model's maximum context length is "
+            f"{limit} tokens, and the prompt leaves no room for a reply"
+        )
 
 
 class TooLarge(PacelineError):

@@ -59,10 +59,9 @@ def test_the_page():
         expect(page.locator(".verdict")).to_have_text(re.compile("The same text"))
         assert page.locator(".lane").first.locator(".drafted").count() == 0
 
-        page.get_by_label("Tokens").fill("5000")
-        page.get_by_label("Message").fill("Again.")
+        page.get_by_label("Message").fill(too_long := "Again. " * 5000 + "Again.")
         page.get_by_role("button", name="Send").click()
-        expect(page.get_by_role("alert")).to_contain_text("exceed the context limit")
-        expect(page.get_by_label("Message")).to_have_value("Again.")
+        expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
+        expect(page.get_by_label("Message")).to_have_value(too_long)
         assert (page.title(), faults) == ("Paceline", [])
         assert [url for url in fetched if not url.startswith(server.url)] == []

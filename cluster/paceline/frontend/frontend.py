@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
-from paceline.errors import UnknownModel
+from paceline.errors import ContextFull, UnknownModel
 from paceline.frontend.grammar.build import needs_grammar, reply_grammar
 from paceline.frontend.prompt.prompter import Prompt, Prompter
 from paceline.frontend.reply.account import Account
@@ -47,8 +47,9 @@ class Frontend:
         self.prompter.limit = max_model_len
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.models.name):
-            raise UnknownModel(f"this server has the model {self.models.name!r}, not {name!r}")
+        if name not in (None, *self.models.names):
+            names = " or ".join(map(repr, self.models.names))
+            raise UnknownModel(f"this server has the model {names}, not {name!r}")
 
     async def chat(
         self, chat: Chat, options: Options, default_max_tokens: int | None = None
@@ -181,15 +182,8 @@ class Frontend:
         if prompt == 0:
             raise PacelineError("the prompt is empty")
         if prompt >= limit:
-            raise PacelineError(
-                f"the prompt has {prompt} tokens, which leaves no room in a context of {limit}"
-            )
-        if asked is not None and prompt + asked > limit:
-            raise PacelineError(
-                f"the prompt's {prompt} tokens and max_tokens of {asked} exceed the context limit "
-                f"of {limit}; ask for at most {limit - prompt}, or leave max_tokens out"
-            )
-        most = min(default or limit, limit - prompt) if asked is None else asked
+            raise ContextFull.of(prompt, limit)
+        most = min((default or limit) if asked is None else asked, limit - prompt)
         if options.min_tokens > most:
             raise PacelineError(f"min_tokens is {options.min_tokens}, above max_tokens of {most}")
         return max(most, 1)  # To score a prompt, the engine must run it.

@@ -44,9 +44,9 @@ def create_app(
     app = FastAPI(title="Paceline", version=version("paceline"), openapi_url=None)
     created = int(time.time())
 
-    def card() -> Json:
+    def card(name: str) -> Json:
         return {
-            "id": frontend.models.name,
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "paceline",
@@ -69,12 +69,12 @@ def create_app(
 
     @app.get("/v1/models", **described(schemas.ModelList))
     async def models() -> Json:
-        return {"object": "list", "data": [card()]}
+        return {"object": "list", "data": list(map(card, frontend.models.names))}
 
     @app.get("/v1/models/{name:path}", **described(schemas.ModelCard))
     async def one_model(name: str) -> Json:
         frontend.check_model(name)
-        return card()
+        return card(name)
 
     @app.get("/openapi.json", include_in_schema=False)
     @cache

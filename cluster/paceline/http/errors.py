@@ -4,13 +4,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
-from paceline.errors import Overloaded, TooLarge, Unavailable, UnknownModel
+from paceline.errors import ContextFull, Overloaded, TooLarge, Unavailable, UnknownModel
 from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
 _MAX_MESSAGE = 1000  # Messages may quote what the client sent.
 _KINDS: list[tuple[type[Exception], int, str, str | None]] = [
     (UnknownModel, 404, "invalid_request_error", "model_not_found"),
+    (ContextFull, 400, "invalid_request_error", "context_length_exceeded"),
     (TooLarge, 413, "invalid_request_error", "request_too_large"),
     (Overloaded, 429, "rate_limit_error", "queue_full"),
     (Unavailable, 503, "server_error", "unavailable"),
@@ -36,6 +37,8 @@ def describe_error(error: Exception, anthropic: bool = False) -> tuple[int, Json
         message = str(error)[:_MAX_MESSAGE]
     if anthropic:
         fault = {"type": _ANTHROPIC_KINDS.get(status, kind), "message": message}
+        if code and status == 400:  # Any other status says it all.
+            fault["code"] = code
         return status, {"type": "error", "error": fault}
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 

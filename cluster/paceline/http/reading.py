@@ -1,5 +1,7 @@
 """Request bodies. FastAPI would read one of any size, and answer a bad one in its own shape."""
 
+import re
+
 import pydantic_core
 from starlette.requests import Request
 
@@ -8,6 +10,9 @@ from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
 MAX_BODY_BYTES = 8 * 2**20
+
+_HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(rf"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
 
 
 async def read_json(request: Request) -> Json:
@@ -18,9 +23,17 @@ async def read_json(request: Request) -> Json:
             raise TooLarge(f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
     try:
         # Windows tools put a byte-order mark before the JSON that they save.
-        values = pydantic_core.from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
+        values = pydantic_core.from_json(_mended(raw.decode("utf-8-sig")), allow_inf_nan=False)
     except ValueError as error:
         raise PacelineError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise PacelineError("the request body must be a JSON object")
     return values
+
+
+def _mended(text: str) -> str:
+    """JavaScript leaves half a surrogate pair where it cuts a string. That becomes U+FFFD."""
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    # With escaped backslashes spelt otherwise, every backslash begins an escape.
+    return _HALF_A_PAIR.sub("\ufffd", text.replace("\\\\", r"\u005c"))

@@ -57,6 +57,11 @@ class Models:
     template_options: Mapping[str, Any]
     chat_template: str | None = None
     """In place of the model's own."""
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.name, *self.aliases]))
 
     @property
     def block_drafter(self) -> str | None:
@@ -84,7 +89,8 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     block, sources = _choose_drafter(settings.drafter, pair)
     # Whatever the drafter, since the choice of drafter must not change the text.
     options = pair.template_options if pair else {}
-    name = settings.served_model_name or ref
+    served = settings.served_model_name or ref
+    name, *aliases = [served] if isinstance(served, str) else served
     models = kind(name, _pin(ref), block and _pin(block, True), sources, (), 0, options, template)
 
     checkpoint = models.open_target()
@@ -97,7 +103,7 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
     named = " with ".join(filter(None, [block, *sources])) or "none"
     logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
-    return replace(models, taps=taps, max_model_len=length), target
+    return replace(models, taps=taps, max_model_len=length, aliases=tuple(aliases)), target
 
 
 def _read_template(given: str) -> str:

@@ -34,6 +34,13 @@ def test_a_printed_file_reads_back(tmp_path):
     assert (config.schema.http_options.host, config.schema.http_options.port) == ("127.0.0.1", 81)
 
 
+@pytest.mark.parametrize("names", ["a", ["a", "b"]])
+def test_one_served_name_or_several(tmp_path, names):
+    options = [f"--served-model-name={name}" for name in names]
+    config = read(tmp_path, CliRunner().invoke(app, ["config", *options]).stdout)
+    assert config.settings.served_model_name == names
+
+
 @pytest.mark.parametrize(("options", "expected"), [("m", "auto"), ("m --drafters 1", "split")])
 def test_an_entry_for_drafters_asks_for_split_placement(tmp_path, options, expected):
     config = read(tmp_path, CliRunner().invoke(app, ["config", *options.split()]).stdout)

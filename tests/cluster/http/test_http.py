@@ -165,9 +165,9 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"prompt": [1] * 64}, "64 tokens, which leaves no room"),
+        ({"prompt": [1] * 64}, "prompt is too long: 64 tokens > 63 maximum"),
         ({"prompt": "x" * 100_000}, "100000 characters"),
-        ({"max_tokens": 52}, "at most 51"),
+        ({"max_tokens": 99, "min_tokens": 52}, "above max_tokens of 51"),
         ({"prompt": ""}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": None}, "prompt: Field required"),
@@ -216,7 +216,6 @@ def test_refusals_come_before_any_stream(server, fields, cause, stream):
         (b"\xff\xfe{\0}\0", 400, "not valid JSON"),
         (b"[" * 100_000, 400, "not valid JSON"),
         (b'{"temperature": NaN}', 400, "not valid JSON"),
-        (rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
         (b'{"messages": []}', 400, "messages"),
         (b'{"messages": [{"role": "robot", "content": "1"}]}', 400, "messages.0.role"),

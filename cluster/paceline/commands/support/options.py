@@ -46,7 +46,9 @@ def with_settings(*names: str, model: bool = True) -> Callable[[Command], Comman
 def _parameter(name: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     kind = typer.Argument if name == "model" else typer.Option
-    annotation = Annotated[field.annotation, kind(help=field.description)]  # type: ignore[name-defined]
+    # Typer takes no union, so a setting that is a string or a list is a repeated option.
+    values = list[str] | None if name == "served_model_name" else field.annotation
+    annotation = Annotated[values, kind(help=field.description)]  # type: ignore[valid-type]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
     )

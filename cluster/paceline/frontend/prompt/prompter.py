@@ -5,6 +5,7 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
+from paceline.errors import ContextFull
 from paceline.frontend.prompt.rendering import template_inputs
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline.frontend.reply.syntax import Reading, Syntax
@@ -54,6 +55,8 @@ class Prompter:
 
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:
         if len(text) > self.limit * self.tokenizer.longest_token:  # Not worth the time.
+            if name == "prompt":
+                raise ContextFull.of(len(text), self.limit, "characters")
             raise PacelineError(
                 f"the {name} has {len(text)} characters, "
                 f"too many for a context of {self.limit} tokens"
