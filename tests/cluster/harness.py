@@ -157,4 +157,4 @@ class Server(Api):
 def events(response):
     *data, done, nothing = response.text.split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in data]
+    return [json.loads(event.removeprefix("data: ")) for event in data if event != ":"]

@@ -61,8 +61,7 @@ def create_app(
             if not body.stream:
                 choices = await reply.answer.whole()
                 return await asyncio.to_thread(lambda: JSONResponse(reply.whole(choices)))
-            deltas = reply.answer.deltas()
-            return EventStream(reply, await anext(deltas), deltas)
+            return EventStream(reply)
 
     for path, (kind, shape) in _DIALECTS.items():
         add_dialect(path, kind, shape)

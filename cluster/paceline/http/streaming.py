@@ -1,39 +1,60 @@
 """Server-sent events."""
 
+import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from paceline.frontend.reply.completion import Delta
 from paceline.frontend.request.fields import Json
 from paceline.http.dialects import Reply
 
 logger = logging.getLogger(__name__)
 
+KEEP_ALIVE_SECONDS = 5.0
+ADMISSION_SECONDS = 2.0
+"""A target that has not refused a request by now is taken to have accepted it."""
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_COMMENT = ":\n\n"
+
 
 class EventStream(StreamingResponse):
-    """Made once the first delta is in hand, so that a refusal can still be a status code."""
+    """Its headers wait a moment for the first delta, so that a refusal is still a status code."""
 
-    def __init__(self, reply: Reply, first: Delta, rest: AsyncGenerator[Delta, None]) -> None:
-        self._reply, self._rest = reply, rest
-        headers = {"Cache-Control": "no-cache"}
-        super().__init__(self._events(first), media_type="text/event-stream", headers=headers)
+    def __init__(self, reply: Reply) -> None:
+        self._reply, self._deltas = reply, reply.answer.deltas()
+        super().__init__(self._events(), media_type="text/event-stream", headers=_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):  # However the response ends, the request is freed.
-            with suppress(ClientDisconnect):
-                await super().__call__(scope, receive, send)
+        compiles = self._reply.answer.completions[0].request.grammar
+        async with aclosing(self._deltas):  # However the response ends, the request is freed.
+            self._coming = asyncio.ensure_future(anext(self._deltas, None))
+            try:
+                if await self._arrives(KEEP_ALIVE_SECONDS if compiles else ADMISSION_SECONDS):
+                    self._coming.result()
+                with suppress(ClientDisconnect):
+                    await super().__call__(scope, receive, send)
+            finally:
+                self._coming.cancel()
+                await asyncio.gather(self._coming, return_exceptions=True)
 
-    async def _events(self, first: Delta) -> AsyncIterator[str]:
+    async def _arrives(self, seconds: float) -> bool:
+        await asyncio.wait([self._coming], timeout=seconds)
+        return self._coming.done()
+
+    async def _events(self) -> AsyncIterator[str]:
         try:
-            yield self._encode(self._reply.events(first))
-            async for delta in self._rest:
+            while True:
+                while not await self._arrives(KEEP_ALIVE_SECONDS):
+                    yield _COMMENT
+                if (delta := self._coming.result()) is None:
+                    break
                 yield self._encode(self._reply.events(delta))
+                self._coming = asyncio.ensure_future(anext(self._deltas, None))
         except Exception as error:
             logger.warning("Request %s ended in an error: %r", self._reply.answer.id, error)
             yield self._encode([self._reply.failure(error)])
@@ -41,10 +62,10 @@ class EventStream(StreamingResponse):
             yield "data: [DONE]\n\n"
 
     def _encode(self, events: Iterable[Json]) -> str:
-        """Without events, a comment keeps the connection alive while a call is written."""
+        """Without events, a comment keeps the connection alive while text is held back."""
         text = "".join(
             (f"event: {each['type']}\n" if self._reply.named_events else "")
             + f"data: {json.dumps(each, separators=(',', ':'))}\n\n"
             for each in events
         )
-        return text or ":\n\n"
+        return text or _COMMENT
