@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path, Source, Text, ranked
 
@@ -9,16 +10,20 @@ MAX_MATCH = 16
 _MAX_CANDIDATES = 1024  # Bounds a search among the occurrences of a very common pair.
 
 
+@dataclass(frozen=True)
 class PromptLookup(Source):
+    shortest: int = 1
+    longest: int = MAX_MATCH
+
     def start(self, text: Text) -> "Lookup":
-        return Lookup(text)
+        return Lookup(text, self.shortest, self.longest)
 
 
 class Lookup:
     """Indexes each position by the token before it, and by the pair before it."""
 
-    def __init__(self, text: Text) -> None:
-        self._tokens = text.tokens
+    def __init__(self, text: Text, shortest: int = 1, longest: int = MAX_MATCH) -> None:
+        self._tokens, self._shortest, self._longest = text.tokens, shortest, longest
         self._after_token: dict[int, int] = {}
         self._after_pair: dict[int, int] = {}
         """The latest position that follows each."""
@@ -29,15 +34,15 @@ class Lookup:
         """Tokens that last followed a suffix of the text and path, each with its longest suffix."""
         tokens, size = self._index(), len(self._tokens)
         tokens += path
-        found, best, end = {}, 0, len(tokens)
+        found, best, end = {}, self._shortest - 1, len(tokens)
         for at in self._candidates(size):
             if at > best and tokens[at - 1 - best] == tokens[end - 1 - best]:
-                length, most = 0, min(at, MAX_MATCH)
+                length, most = 0, min(at, self._longest)
                 while length < most and tokens[at - 1 - length] == tokens[end - 1 - length]:
                     length += 1
                 if length > best:
                     found[tokens[at]] = best = length
-                if best == MAX_MATCH:
+                if best == self._longest:
                     break
         del tokens[size:]
         return found
