@@ -23,6 +23,7 @@ DRAFTER_OVERRIDES = tuple(f"drafter_{name}" for name in Overrides._fields)
 
 ENGINE_SETTINGS = (
     "chat_template",
+    "parse_special_tokens",
     "drafter",
     *DRAFTER_OVERRIDES,
     "dtype",
@@ -69,6 +70,11 @@ class Settings(BaseModel):
         None,
         min_length=1,
         description="A Jinja chat template, as a file or as text. Default: the model's own.",
+    )
+    parse_special_tokens: bool = Field(
+        False,
+        description="Read text such as <|im_end|> in a chat's messages as that special token. "
+        "A message or a tool's result can then forge a turn.",
     )
     drafter: str | None = Field(
         None,

@@ -57,6 +57,7 @@ class Models:
     template_options: Mapping[str, Any]
     chat_template: str | None = None
     """In place of the model's own."""
+    parse_special_tokens: bool = False
     aliases: tuple[str, ...] = ()
 
     @property
@@ -93,6 +94,7 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     name, *aliases = [served] if isinstance(served, str) else served
     models = kind(name, _pin(ref), block and _pin(block, True), sources, (), 0, options, template)
 
+    models = replace(models, parse_special_tokens=settings.parse_special_tokens)
     checkpoint = models.open_target()
     target = checkpoint.config
     shard(checkpoint, 0, settings.tensor_parallel_size)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline.errors import ContextFull
 from paceline.frontend.prompt.rendering import template_inputs
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline.frontend.reply.syntax import Reading, Syntax
+from paceline.frontend.reply.syntax import TAGS, Reading, Syntax
 from paceline.frontend.request.chat import Chat
 from paceline.frontend.request.fields import Json
 from paceline.loading.models import Models
@@ -27,6 +27,7 @@ class Prompter:
     def __init__(self, config: TargetConfig, models: Models) -> None:
         self.tokenizer = Tokenizer(config, models.template_options, models.chat_template)
         self._syntax = Syntax.of(self.tokenizer.template or "")
+        self._quote = None if models.parse_special_tokens else self.tokenizer.quoter(TAGS)
         self.limit, self._vocab_size = models.max_model_len, config.vocab_size
         self._needs_marks = any(
             not isinstance(each.mixer, Attention) or each.mixer.sliding_window
@@ -39,7 +40,9 @@ class Prompter:
         return Prompt(tokens)
 
     def chat(self, chat: Chat) -> Prompt:
-        messages, variables = template_inputs(chat, self._syntax)
+        messages, variables = template_inputs(
+            self._quote(chat) if self._quote else chat, self._syntax
+        )
         continued = chat.continue_final_message
         text = self.tokenizer.render_chat(
             messages, chat.add_generation_prompt, variables | {"continue_final_message": continued}

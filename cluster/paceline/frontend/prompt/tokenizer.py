@@ -9,6 +9,7 @@ from llguidance import LLTokenizer
 from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from paceline.frontend.prompt.quoting import Quoter, drop_marks
 from paceline.loading.vocabulary import read_vocabulary
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.checkpoints.targets.families import FAMILIES
@@ -28,6 +29,7 @@ class Tokenizer:
         self.template, self._vocab_size = template or own_template, target.vocab_size
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        drop_marks(self._tokenizer)
         named = (special.get("eos_token", ""), *FAMILIES[target.architecture].end_tokens)
         ids = map(self._tokenizer.token_to_id, named)
         self.end_token_ids = target.end_token_ids | {each for each in ids if each is not None}
@@ -70,6 +72,10 @@ class Tokenizer:
                 f"the model's chat template refuses these messages: {error}"
             ) from None
         return rendered[0][0]
+
+    def quoter(self, tags: Collection[str]) -> Quoter:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return Quoter(added, self.end_token_ids, self.template or "", tags)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens))
