@@ -15,6 +15,7 @@ ON_PURPOSE = {
             "commands config --placement",
         )
     ]
+    + ["routes POST /v1/responses request store: the default was False and is True"]
 }
 
 

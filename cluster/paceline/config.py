@@ -248,6 +248,17 @@ class Settings(BaseModel):
         description="An origin whose web pages may call the API (CORS), or * for all. Repeat the "
         "option for several; a config file takes a list. Default: none.",
     )
+    strict_requests: bool = Field(
+        False,
+        description="On the Anthropic and Responses routes, refuse the unknown fields and hosted "
+        "tools that are otherwise skipped.",
+    )
+    response_store_bytes: int = Field(
+        2**27,
+        ge=0,
+        description="The memory in which each ingress replica keeps replies of the Responses API, "
+        "for previous_response_id and item references. 0 keeps none.",
+    )
     enable_log_requests: bool = Field(False, description="Log the text of each prompt.")
 
     @model_validator(mode="before")

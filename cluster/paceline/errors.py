@@ -9,6 +9,10 @@ class UnknownModel(PacelineError):
     """The request names a model that this server does not have."""
 
 
+class UnknownResponse(PacelineError):
+    """The request continues a response that is not stored."""
+
+
 class ContextFull(PacelineError):
     """The prompt does not fit. Agents look for these very words, and then compact their history."""
 

@@ -122,7 +122,7 @@ class Server(Api):
         self.service = TargetService(self.engine, self.settings, plan)
         self.service.link = self.drafter and LocalLink(self.drafter)
         self.frontend = Frontend(self.models, self.service.generate, self.metrics.observe)
-        app = create_app(self.frontend, self, self.api_key, self.settings.allowed_origins or ())
+        app = create_app(self.frontend, self, self.settings, self.api_key)
         self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
         await self.uvicorn.serve([self.socket])
         self.service.close()

@@ -56,8 +56,7 @@ class Ingress:
         warn_if_open(client.http_config.host if client else None, self._api_key)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        origins = self._settings.allowed_origins or ()
-        return create_app(self._frontend, self._cluster, self._api_key, origins)
+        return create_app(self._frontend, self._cluster, self._settings, self._api_key)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: self._streams / self._settings.streams_per_ingress}

@@ -19,6 +19,12 @@ logger = logging.getLogger(__name__)
 _OPEN = {"/health", *PAGE_FILES}
 
 
+def given_keys(headers: Headers) -> tuple[str, str]:
+    """In OpenAI's header, and in Anthropic's."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+
+
 class RequireKey:
     """Outside the routes, so that a new route is closed unless it is listed here."""
 
@@ -35,9 +41,7 @@ class RequireKey:
             await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        given = given_keys(Headers(scope=scope))
         return any(secrets.compare_digest(each.encode("latin-1"), self._key) for each in given)
 
 

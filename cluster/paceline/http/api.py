@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 
@@ -12,11 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
+from paceline.config import Settings
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.request.fields import Json
 from paceline.http import schemas
 from paceline.http.access import RequireKey
-from paceline.http.dialects import Body
+from paceline.http.dialects import Body, Reply
 from paceline.http.dialects.anthropic import MessagesBody
 from paceline.http.dialects.chat import ChatBody
 from paceline.http.dialects.completions import CompletionBody
@@ -26,6 +26,9 @@ from paceline.http.openapi import described, document
 from paceline.http.operations import Cluster, operation_routes
 from paceline.http.page import page_routes
 from paceline.http.reading import read_json
+from paceline.http.skipping import HEADER, SkipReporter
+from paceline.http.store import Store, UserStore
+from paceline.http.stored import stored_routes
 from paceline.http.streaming import EventStream
 from paceline.http.tokens import token_routes
 from paceline_workers.errors import PacelineError
@@ -38,11 +41,19 @@ _DIALECTS: dict[str, tuple[type[Body], type[BaseModel]]] = {
 }
 
 
+async def _respond(reply: Reply, stream: bool) -> Response:
+    if stream:
+        return EventStream(reply)
+    choices = await reply.answer.whole()
+    return await asyncio.to_thread(lambda: JSONResponse(reply.whole(choices)))
+
+
 def create_app(
-    frontend: Frontend, cluster: Cluster, api_key: str | None = None, origins: Sequence[str] = ()
+    frontend: Frontend, cluster: Cluster, settings: Settings, api_key: str | None = None
 ) -> FastAPI:
     app = FastAPI(title="Paceline", version=version("paceline"), openapi_url=None)
     created = int(time.time())
+    reporter, store = SkipReporter(settings.strict_requests), Store(settings.response_store_bytes)
 
     def card(name: str) -> Json:
         return {
@@ -56,12 +67,13 @@ def create_app(
     def add_dialect(path: str, kind: type[Body], shape: type[BaseModel]) -> None:
         @app.post(f"/v1/{path}", name=path, **described(shape, kind, streams=True))
         async def generate(request: Request) -> Response:
-            body = kind.read(await read_json(request))
-            reply = await body.start(frontend)
-            if not body.stream:
-                choices = await reply.answer.whole()
-                return await asyncio.to_thread(lambda: JSONResponse(reply.whole(choices)))
-            return EventStream(reply)
+            skipped = set[str]()
+            body = kind.read(await read_json(request), skipped if kind.skips else None)
+            body.recall(UserStore(store, request.headers, body.cache_salt), skipped)
+            headers = reporter.headers(skipped)
+            response = await _respond(await body.start(frontend), body.stream)
+            response.headers.update(headers)
+            return response
 
     for path, (kind, shape) in _DIALECTS.items():
         add_dialect(path, kind, shape)
@@ -80,12 +92,25 @@ def create_app(
     def openapi() -> Json:
         return document(app, keyed=bool(api_key))
 
-    for routes in (token_routes(frontend), operation_routes(cluster), page_routes()):
+    for routes in (
+        token_routes(frontend, reporter),
+        stored_routes(store),
+        operation_routes(cluster),
+        page_routes(),
+    ):
         app.include_router(routes)
     for failure in (PacelineError, HTTPException, Exception):
         app.add_exception_handler(failure, error_response)
     if api_key:
         app.add_middleware(RequireKey, api_key)
-    if origins:  # Added last, it runs first: a browser's preflight has no key.
-        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+    if (
+        origins := settings.allowed_origins
+    ):  # Added last, it runs first: a browser's preflight has no key.
+        app.add_middleware(
+            CORSMiddleware,
+            origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[HEADER],
+        )
     return app

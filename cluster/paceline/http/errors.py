@@ -4,13 +4,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
-from paceline.errors import ContextFull, Overloaded, TooLarge, Unavailable, UnknownModel
+from paceline.errors import (
+    ContextFull,
+    Overloaded,
+    TooLarge,
+    Unavailable,
+    UnknownModel,
+    UnknownResponse,
+)
 from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
 _MAX_MESSAGE = 1000  # Messages may quote what the client sent.
 _KINDS: list[tuple[type[Exception], int, str, str | None]] = [
     (UnknownModel, 404, "invalid_request_error", "model_not_found"),
+    (UnknownResponse, 400, "invalid_request_error", "previous_response_not_found"),
     (ContextFull, 400, "invalid_request_error", "context_length_exceeded"),
     (TooLarge, 413, "invalid_request_error", "request_too_large"),
     (Overloaded, 429, "rate_limit_error", "queue_full"),

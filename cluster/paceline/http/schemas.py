@@ -93,11 +93,13 @@ class ChatCompletion(_Generated):
 
 class OutputItem(BaseModel):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
     content: list[Json] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
 
 
 class Response(_Generated):
@@ -106,6 +108,12 @@ class Response(_Generated):
     status: Literal["completed", "incomplete"]
     output: list[OutputItem]
     usage: dict[str, int | dict[str, int]]
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
 
 
 class ContentBlock(BaseModel):

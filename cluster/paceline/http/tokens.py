@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request
 from pydantic import Field
+from starlette.responses import JSONResponse, Response
 
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.request.chat import Chat
@@ -12,6 +13,7 @@ from paceline.http import schemas
 from paceline.http.dialects.anthropic import MessagesBody
 from paceline.http.openapi import described
 from paceline.http.reading import read_json
+from paceline.http.skipping import SkipReporter
 
 MAX_TOKENS = 2**20
 
@@ -34,7 +36,7 @@ class Detokenize(_Spelt):
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
-def token_routes(frontend: Frontend) -> APIRouter:
+def token_routes(frontend: Frontend, reporter: SkipReporter) -> APIRouter:
     routes, prompter, tokenizer = APIRouter(), frontend.prompter, frontend.tokenizer
 
     def encode(values: Json) -> Json:
@@ -63,8 +65,8 @@ def token_routes(frontend: Frontend) -> APIRouter:
             "pieces": tokenizer.pieces(body.tokens),
         }
 
-    def count(values: Json) -> Json:
-        body = MessagesBody.read(values)
+    def count(values: Json, skipped: set[str]) -> Json:
+        body = MessagesBody.read(values, skipped)
         frontend.check_model(body.model)
         return {"input_tokens": len(prompter.chat(body.chat()).tokens)}
 
@@ -77,7 +79,9 @@ def token_routes(frontend: Frontend) -> APIRouter:
         return await asyncio.to_thread(decode, await read_json(request))
 
     @routes.post("/v1/messages/count_tokens", **described(schemas.TokenCount, MessagesBody))
-    async def count_tokens(request: Request) -> Json:
-        return await asyncio.to_thread(count, await read_json(request))
+    async def count_tokens(request: Request) -> Response:
+        skipped = set[str]()
+        counted = await asyncio.to_thread(count, await read_json(request), skipped)
+        return JSONResponse(counted, headers=reporter.headers(skipped))
 
     return routes

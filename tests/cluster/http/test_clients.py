@@ -1,7 +1,5 @@
 """The real OpenAI and Anthropic clients, with their helpers, each through a two-step tool loop."""
 
-import json
-from functools import partial
 from typing import Literal
 
 import anthropic
@@ -9,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.cluster.scripted import HELLO, WEATHER, Scripted, noting_prompts, tagged
+from tests.cluster.scripted import HELLO, WEATHER, Scripted, tagged
 
 DRAFTS = {"speculation": {"mode": "tree", "budget": 7}}
 FIRST = "<think>Look.</think>On it." + tagged('{"city": "Oslo"}')
@@ -39,14 +37,6 @@ def claude(server):
         base_url=server.url, api_key="x", max_retries=0, _strict_response_validation=True
     ) as client:
         yield client
-
-
-@pytest.fixture
-def prompts(server, tmp_path):
-    """Gives the text of each prompt that has reached the engine."""
-    path, decode = tmp_path / "prompts", server.frontend.tokenizer.decode
-    with server.rigged(partial(noting_prompts, path)):
-        yield lambda: [decode(json.loads(line)) for line in path.read_text().splitlines()]
 
 
 LOOPED = '[weather]|user:Hi|assistant:Look.On it.(weather {"city": "Oslo"})|tool:Cold|assistant:'

@@ -1,5 +1,6 @@
 """A conversation and its tools, in OpenAI's form. The other dialects are translated into this."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
@@ -15,6 +16,12 @@ _RESERVED = {
     *("messages", "conversations", "tools", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "return_assistant_tokens_mask"),
 }
+_STAMP = re.compile(r"^x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)* *\n*", re.MULTILINE)
+
+
+def without_stamp(system: str) -> str:
+    """Claude Code's differs in each request, and comes first, so no prefix would be found again."""
+    return _STAMP.sub("", system)
 
 
 def _parsed(value: Any) -> Any:
@@ -52,6 +59,8 @@ class Message(Record):
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant's message has tool_calls")
+        if self.role in ("system", "developer"):  # A gateway may have changed the dialect.
+            self.content = without_stamp(self.content)
         return self
 
 

@@ -1,8 +1,10 @@
 """Reading JSON objects that clients send."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from itertools import filterfalse
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,14 +12,26 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
+from pydantic_core import PydanticUseDefault
 
 from paceline_workers.errors import PacelineError, describe
 
 Json = dict[str, Any]
 
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 2**18, 64
+_MEDIA = re.compile("image|audio|video|file|document|^search_result")
+
+
+def skip(info: ValidationInfo, name: str = "") -> bool:
+    """Whether `name`, within the field being read, may go unread. If so, that is noted."""
+    if info.context is not None:
+        info.context.add(".".join(filter(None, [info.field_name, name])))
+    return info.context is not None
 
 
 class Fields(BaseModel):
@@ -25,17 +39,25 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    never_skipped: ClassVar[frozenset[str]] = frozenset()
+    """Options that are not supported, and would change the answer."""
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {name: value for name, value in values.items() if value is not None}
-        return values
+    def _drop_unread(cls, values: Any, info: ValidationInfo) -> Any:
+        if not isinstance(values, dict):
+            return values
+        given = {name: value for name, value in values.items() if value is not None}
+        if info.context is None or cls.model_config["extra"] == "ignore":
+            return given
+        known = cls.never_skipped | {each.alias or name for name, each in cls.model_fields.items()}
+        return {name: each for name, each in given.items() if name in known or not skip(info, name)}
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> Self:
+    def read(cls, values: Mapping[str, Any], skipped: set[str] | None = None) -> Self:
+        """With `skipped`, whatever is unknown is left out at any depth, and named there."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=skipped)
         except ValidationError as error:
             raise PacelineError(describe(error)) from None
 
@@ -44,6 +66,38 @@ class Record(Fields):
     """A piece of a past conversation. Clients send these back with notes of their own added."""
 
     model_config = ConfigDict(extra="ignore")
+
+
+def only(*kinds: str) -> BeforeValidator:
+    """For a list of objects with a `type`, in which those of any other type are skipped."""
+
+    def keep(entries: Any, info: ValidationInfo) -> Any:
+        def unread(entry: Any) -> bool:
+            kind = entry.get("type") if isinstance(entry, dict) else None
+            return isinstance(kind, str) and kind not in kinds and skip(info, kind)
+
+        return list(filterfalse(unread, entries)) if isinstance(entries, list) else entries
+
+    return BeforeValidator(keep)
+
+
+def _or_default(value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        if skip(info):
+            raise PydanticUseDefault from None
+        raise
+
+
+HINT = WrapValidator(_or_default)
+"""For a field that only advises, so that a value which is not supported may be skipped."""
+
+
+def refuse_media(kind: Any) -> None:
+    """To skip these would be to answer another question than was asked."""
+    if isinstance(kind, str) and _MEDIA.search(kind):
+        raise ValueError(f"this server reads only text, not parts of type {kind!r}")
 
 
 def _check_schema(schema: Json) -> Json:
@@ -66,7 +120,7 @@ class _TextPart(Record):
     text: str
 
 
-def join_parts(content: Any) -> Any:
+def join_parts(content: Any, info: ValidationInfo) -> Any:
     if not isinstance(content, list):
         return content
     texts = []
@@ -79,8 +133,11 @@ def join_parts(content: Any) -> Any:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "tool_reference", "tool_name": str(text)}:
+                texts.append(text)
             case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"this server reads only text, not parts of type {kind!r}")
+                if _MEDIA.search(kind) or not skip(info, kind):
+                    raise ValueError(f"this server reads only text, not parts of type {kind!r}")
             case _:
                 raise ValueError('a part must be like {"type": "text", "text": "..."}')
     return "\n".join(texts)

@@ -11,6 +11,7 @@ from paceline.frontend.reply.completion import Delta
 from paceline.frontend.request.fields import Json
 from paceline.frontend.request.options import Common, Options
 from paceline.http.errors import describe_error
+from paceline.http.store import UserStore
 from paceline_workers.errors import PacelineError
 
 
@@ -35,6 +36,12 @@ class Reply(ABC):
 
 
 class Body(Common, ABC):
+    skips: ClassVar[bool] = False
+    """Whether what is unknown is skipped. Agents add fields to their dialects every month."""
+    never_skipped = frozenset(
+        {"n", "response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"}
+    )
+
     stream: bool = False
     # Clients send these by habit, and they change nothing.
     user: str | None = None
@@ -44,6 +51,9 @@ class Body(Common, ABC):
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     client_metadata: Json | None = None
+
+    def recall(self, store: UserStore, skipped: set[str]) -> None:
+        """Fills in what the body only refers to."""
 
     @abstractmethod
     async def start(self, frontend: Frontend) -> Reply: ...

@@ -2,23 +2,44 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.reply.answer import Answer
 from paceline.frontend.reply.completion import Delta
-from paceline.frontend.request.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Effort, Name, Templated
-from paceline.frontend.request.fields import Content, Fields, Json, Record, Schema
+from paceline.frontend.request.chat import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    Effort,
+    Name,
+    Templated,
+    without_stamp,
+)
+from paceline.frontend.request.fields import (
+    HINT,
+    Content,
+    Fields,
+    Json,
+    Record,
+    Schema,
+    only,
+    refuse_media,
+    skip,
+)
 from paceline.frontend.request.options import Stops
 from paceline.http.dialects import Body
 from paceline.http.dialects.blocks import Block, BlockReply
 from paceline.http.errors import describe_error
+from paceline_workers.errors import PacelineError
+
+_Kind = Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
 
 
 class PastBlock(Record):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: _Kind
     text: str = ""
     thinking: str = ""
     id: str = ""
@@ -28,22 +49,25 @@ class PastBlock(Record):
     content: Content = ""
     is_error: bool = False
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _only_text(cls, kind: Any) -> Any:
-        if kind in ("image", "document"):
-            raise ValueError(f"this server reads only text, not parts of type {kind!r}")
-        return kind
-
 
 class Turn(Record):
     role: Literal["system", "user", "assistant"]
-    content: list[PastBlock] = Field(fail_fast=True)
+    content: Annotated[list[PastBlock], only(*get_args(_Kind))] = Field(
+        default_factory=list, fail_fast=True
+    )
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[PastBlock])
     @classmethod
-    def _one_block(cls, value: Any) -> Any:
+    def _as_blocks(cls, value: Any) -> Any:
+        for block in value if isinstance(value, list) else ():
+            refuse_media(isinstance(block, dict) and block.get("type"))
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
     def messages(self) -> Iterator[Json]:
         def blocks(kind: str) -> list[PastBlock]:
@@ -52,7 +76,7 @@ class Turn(Record):
         for result in blocks("tool_result"):
             text = f"Error: {result.content}" if result.is_error else result.content
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        if len(blocks("tool_result")) < max(len(self.content), 1):
+        if len(blocks("tool_result")) < max(len(self.content), self.role != "system"):
             yield {
                 "role": self.role,
                 "content": "\n".join(block.text for block in blocks("text")),
@@ -72,7 +96,7 @@ class CustomTool(Fields):
     strict: bool = False
     cache_control: Json | None = None
     eager_input_streaming: bool = False
-    defer_loading: Literal[False] = False
+    defer_loading: Annotated[Literal[False], HINT] = False
 
 
 class ToolChoice(Fields):
@@ -82,9 +106,9 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int | None = Field(None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Annotated[Literal["summarized", "updates", "titles", "omitted"], HINT] = "summarized"
 
 
 class OutputFormat(Fields):
@@ -97,34 +121,65 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
-class KeepAll(Fields):
+class Edit(Record):
     type: str
-    keep: Literal["all"]
+    keep: Any = None
+
+    @model_validator(mode="after")
+    def _not_applied(self, info: ValidationInfo) -> Self:
+        shortens = self.type.startswith(("clear_tool_uses", "compact"))
+        if self.keep != "all" and (shortens or not skip(info, self.type)):
+            raise ValueError(f"{self.type} is not supported: this server never shortens a prompt")
+        return self
 
 
 class ContextManagement(Fields):
-    edits: list[KeepAll] = Field(default_factory=list)
+    edits: list[Edit] = Field(default_factory=list)
+
+
+class Thread(Record):
+    """None is kept. To continue one, a client would send only its newest turn."""
+
+    type: str = ""
+
+    @model_validator(mode="after")
+    def _not_kept(self, info: ValidationInfo) -> Self:
+        if self.type == "continue" or not skip(info):
+            raise ValueError("this server keeps no threads: send the whole conversation")
+        return self
 
 
 class MessagesBody(Body, Templated):
+    skips, never_skipped = True, Body.never_skipped | {"compaction"}
+
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = ""
     stop_sequences: Stops | None = None
-    tools: list[CustomTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: Annotated[list[CustomTool], only("custom")] = Field(
+        default_factory=list, max_length=MAX_TOOLS, fail_fast=True
+    )
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = Field(
+        None, description="`output_config.format`, as it was."
+    )
+    thread: Thread | None = None
     context_management: ContextManagement | None = None
     cache_control: Json | None = Field(None, description="Every prefix is cached in any case.")
 
     async def start(self, frontend: Frontend) -> "MessagesReply":
-        shape = self.output_config.format and {"json": self.output_config.format.json_schema}
+        if self.output_format and self.output_config.format:
+            raise PacelineError("give output_format or output_config.format, not both")
+        wanted = self.output_format or self.output_config.format
+        shape = wanted and {"json": wanted.json_schema}
         options = self.options(stop=self.stop_sequences, structured_outputs=shape)
         answer = await frontend.chat(self.chat(), options)
         return MessagesReply(answer, show_thinking=self.thinking.display != "omitted")
 
     def chat(self) -> Chat:
-        system = [{"role": "system", "content": self.system}] if self.system else []
+        text = without_stamp(self.system)
+        system = [{"role": "system", "content": text}] if text else []
         choice, kept = self.tool_choice, {"name", "description", "parameters", "strict"}
         choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
         thinks = {"enable_thinking": self.thinking.type != "disabled"}

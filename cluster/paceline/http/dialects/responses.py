@@ -1,47 +1,42 @@
-"""`/v1/responses`, without stored state."""
+"""`/v1/responses`."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.reply.answer import Answer
 from paceline.frontend.reply.completion import Delta
-from paceline.frontend.request.chat import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Chat,
-    Effort,
-    Function,
-    Name,
-    Templated,
-)
-from paceline.frontend.request.fields import Content, Fields, Json, Record
+from paceline.frontend.request.chat import MAX_TOOLS, Chat, Effort, Name, Templated
+from paceline.frontend.request.fields import HINT, Fields, Json, Record, skip
 from paceline.http.dialects import Body
 from paceline.http.dialects.blocks import Block, BlockReply
 from paceline.http.dialects.openai import NamedSchema
+from paceline.http.dialects.response_items import History, Item, Items, as_messages
+from paceline.http.dialects.response_tools import Callee, Toolbox, Tools, freeform_input
 from paceline.http.errors import describe_error
-
-
-class Item(Record):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    call_id: str = ""
-    name: str | None = None
-    arguments: str = ""
-    output: Content | None = None
-
-
-class FlatTool(Function):
-    type: Literal["function"]
+from paceline.http.store import UserStore
+from paceline_workers.errors import PacelineError
 
 
 class ChosenTool(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: Name
+    namespace: Name | None = None
+
+
+class AllowedTool(Record):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[AllowedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class Format(NamedSchema):
@@ -50,7 +45,7 @@ class Format(NamedSchema):
 
 class TextOptions(Fields):
     format: Format = Format()
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Annotated[Literal["medium"], HINT] = "medium"
 
 
 class Reasoning(Fields):
@@ -58,71 +53,87 @@ class Reasoning(Fields):
     summary: str | None = Field(None, description="The reasoning itself is given.")
 
 
+class StreamOptions(Fields):
+    include_obfuscation: Annotated[Literal[False], HINT] = False
+
+
 class ResponsesBody(Body, Templated):
-    input: list[Item] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    skips = True
+    never_skipped = Body.never_skipped | {"conversation", "prompt", "context_management"}
+
+    input: Items = Field(default_factory=list)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[FlatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    tools: Tools = Field(default_factory=list)
+    tool_choice: (
+        Literal["auto", "none", "required"]
+        | Annotated[ChosenTool | AllowedTools, Field(discriminator="type")]
+    ) = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    include: list[Literal["reasoning.encrypted_content"]] = Field(
-        default_factory=list, description="Reasoning comes back as plain text."
+    include: list[str] = Field(
+        default_factory=list, description="Reasoning comes back as plain text in any case."
     )
     top_logprobs: Literal[0] = 0
-    stream_options: dict[Literal["include_obfuscation"], Literal[False]] | None = None
-    store: Literal[False] = False
+    stream_options: StreamOptions | None = None
+    store: bool = True
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
-    previous_response_id: None = Field(None, description="Nothing is stored: send the whole input.")
+    previous_response_id: str | None = None
+    _history: History | None = PrivateAttr(None)
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
     @classmethod
     def _one_turn(cls, value: Any) -> Any:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
+    @field_validator("include")
+    @classmethod
+    def _nothing_to_add(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        for name in set(names) - {"reasoning.encrypted_content"}:
+            if name.endswith("logprobs") or not skip(info, name):
+                raise ValueError(f"{name} is not supported")
+        return names
+
+    def recall(self, store: UserStore, skipped: set[str]) -> None:
+        self._history = History(store)
+        self.input = self._history.resolve(self.previous_response_id, self.input, skipped)
+        if self.store and not store.enabled:
+            skipped |= {"store"} & self.model_fields_set
+            self.store = False
+
+    def remember(self, response: Json) -> None:
+        if self.store and self._history:
+            self._history.save(self.input, response)
+
     async def start(self, frontend: Frontend) -> "ResponsesReply":
-        choice: Any = self.tool_choice
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (messages := system + as_messages(self.input)):
+            raise PacelineError("input: there is no message to answer")
+        toolbox = Toolbox(self.tools, (tool for item in self.input for tool in item.tools))
         chat = {
-            "messages": self._messages(),
-            "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"function": {"name": choice.name}},
+            "messages": messages,
+            **self._offered(toolbox),
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
         shape = self.text.format.structured(self.text.format.type)
         options = self.options(max_tokens=self.max_output_tokens, structured_outputs=shape)
-        return ResponsesReply(await frontend.chat(Chat.read(chat), options), self)
+        return ResponsesReply(await frontend.chat(Chat.read(chat), options), self, toolbox)
 
-    def _messages(self) -> list[Json]:
-        """The items for an assistant's reasoning, text and calls become one message."""
-        messages: list[Json] = (
-            [{"role": "system", "content": self.instructions}] if self.instructions else []
-        )
-        for item in self.input:
-            if item.type == "function_call_output":
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                )
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content})
-            else:
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append(
-                        {"role": "assistant", "content": "", "reasoning": None, "tool_calls": []}
-                    )
-                turn = messages[-1]
-                if item.type == "function_call":
-                    function = {"name": item.name, "arguments": item.arguments}
-                    turn["tool_calls"].append({"id": item.call_id, "function": function})
-                elif item.content:
-                    key = "content" if item.type == "message" else "reasoning"
-                    turn[key] = "\n".join(filter(None, [turn[key], item.content]))
-        return messages
+    def _offered(self, toolbox: Toolbox) -> Json:
+        def flat_name(tool: ChosenTool | AllowedTool) -> str:
+            return toolbox.find(Callee(tool.name, tool.namespace).flat_name).flat_name
+
+        choice: Any = self.tool_choice
+        allowed = None
+        if isinstance(choice, AllowedTools):
+            choice, allowed = choice.mode, set(map(flat_name, choice.tools))
+        elif isinstance(choice, ChosenTool):
+            choice = {"function": {"name": flat_name(choice)}}
+        return {"tools": toolbox.functions(allowed), "tool_choice": choice}
 
 
 _STREAMS = {
@@ -139,12 +150,15 @@ _ECHOED = {
     "tools",
     "text",
     "store",
+    "previous_response_id",
 }
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, answer: Answer, body: ResponsesBody) -> None:
+    def __init__(self, answer: Answer, body: ResponsesBody, toolbox: Toolbox) -> None:
         super().__init__(answer)
+        self._remember, self._toolbox = body.remember, toolbox
+        self._input_sent = 0
         self._echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         self._numbers = itertools.count()
 
@@ -194,14 +208,22 @@ class ResponsesReply(BlockReply):
             yield self._event("content_part.added", **self._place(block), part=self._part(block))
 
     def _add(self, block: Block, text: str) -> Iterator[Json]:
-        yield self._event(
-            f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=text, logprobs=[]
-        )
+        stream = _STREAMS[block.kind]
+        if self._is_freeform(block):
+            stream, text = "custom_tool_call_input", freeform_input(block.text)[self._input_sent :]
+            self._input_sent += len(text)
+        if text:
+            yield self._event(f"{stream}.delta", **self._place(block), delta=text, logprobs=[])
 
     def _close(self, block: Block) -> Iterator[Json]:
         done, place = f"{_STREAMS[block.kind]}.done", self._place(block)
-        if block.kind == "call":
-            yield self._event(done, **place, name=block.name, arguments=block.text)
+        if self._is_freeform(block):
+            self._input_sent = 0
+            text = freeform_input(block.text)
+            yield self._event("custom_tool_call_input.done", **place, input=text)
+        elif block.kind == "call":
+            name = self._toolbox.find(block.name).name
+            yield self._event(done, **place, name=name, arguments=block.text)
         else:
             yield self._event(done, **place, text=block.text, logprobs=[])
             yield self._event("content_part.done", **place, part=self._part(block))
@@ -211,10 +233,14 @@ class ResponsesReply(BlockReply):
 
     def _end(self, last: Delta) -> Iterator[Json]:
         response = self._message(last)
+        self._remember(response)
         yield self._event(response["status"], response=response)
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _is_freeform(self, block: Block) -> bool:
+        return block.kind == "call" and self._toolbox.find(block.name).freeform
 
     def _place(self, block: Block) -> Json:
         return {
@@ -233,8 +259,12 @@ class ResponsesReply(BlockReply):
             "status": "completed" if done else "in_progress",
         }
         if block.kind == "call":
-            call = {"call_id": self.call_id("call", 0, block.index), "name": block.name}
-            return item | {"type": "function_call", "arguments": block.text} | call
+            callee = self._toolbox.find(block.name)
+            item |= {"call_id": self.call_id("call", 0, block.index), "name": callee.name}
+            item |= {"namespace": callee.namespace} if callee.namespace else {}
+            if callee.freeform:
+                return item | {"type": "custom_tool_call", "input": freeform_input(block.text)}
+            return item | {"type": "function_call", "arguments": block.text}
         item["content"] = [self._part(block)] if done else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
