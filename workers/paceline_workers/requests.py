@@ -56,6 +56,8 @@ class Request:
     min_tokens: int = 0
     grammar: str | None = None
     """In llguidance's format."""
+    grammar_prefix: Sequence[int] = ()
+    """The start of the grammar's text, which the prompt already ends with."""
     reasoning_limit: ReasoningLimit | None = None
     prediction: Sequence[int] = ()
     logprobs: int | None = None

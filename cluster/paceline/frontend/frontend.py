@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 
 from paceline.errors import ContextFull, UnknownModel
-from paceline.frontend.grammar.build import needs_grammar, reply_grammar
+from paceline.frontend.grammar.build import needs_grammar, reply_grammar, unenforced
+from paceline.frontend.grammar.prefill import grammar_prefix
 from paceline.frontend.prompt.prompter import Prompt, Prompter
 from paceline.frontend.reply.account import Account
 from paceline.frontend.reply.answer import Answer
@@ -85,6 +86,9 @@ class Frontend:
             self._max_tokens(len(each.tokens), options, default_max_tokens) for each in prompts
         ]
         shared = await self._shared(options, reading, chat)
+        loose: set[str] = set()
+        if shared.grammar:
+            loose = await asyncio.to_thread(unenforced, options.structured_outputs, reading)
         completions: list[Completion] = []
         for prompt, limit in zip(prompts, limits, strict=True):
             for choice in range(options.n):
@@ -103,7 +107,7 @@ class Frontend:
                         index, request, commits, self.tokenizer, options, reading, self._on_end
                     )
                 )
-        return Answer(shared.id, self.models.name, options, self.tokenizer, completions)
+        return Answer(shared.id, self.models.name, options, self.tokenizer, completions, loose)
 
     async def _shared(self, options: Options, reading: Reading, chat: Chat | None) -> Request:
         """What all of a call's requests have in common."""
@@ -114,6 +118,11 @@ class Frontend:
             if options.ignore_eos:
                 raise PacelineError("ignore_eos cannot be true for a reply that follows a grammar")
             grammar = await reply_grammar(self.tokenizer, *wanted)
+        begun: Sequence[int] = ()
+        if grammar and chat and chat.continue_final_message:
+            begun = await asyncio.to_thread(
+                grammar_prefix, self.tokenizer, grammar, options.structured_outputs, chat, reading
+            )
         prediction: Sequence[int] = ()
         if options.prediction:
             prediction = await asyncio.to_thread(
@@ -145,6 +154,7 @@ class Frontend:
             cache_salt=options.cache_salt,
             min_tokens=options.min_tokens,
             grammar=grammar,
+            grammar_prefix=begun,
             reasoning_limit=self._reasoning_limit(
                 chat.thinking_token_budget if chat else None, reading
             ),

@@ -70,8 +70,9 @@ def create_app(
             skipped = set[str]()
             body = kind.read(await read_json(request), skipped if kind.skips else None)
             body.recall(UserStore(store, request.headers, body.cache_salt), skipped)
-            headers = reporter.headers(skipped)
-            response = await _respond(await body.start(frontend), body.stream)
+            reply = await body.start(frontend)
+            headers = reporter.headers(skipped | reply.answer.unenforced)
+            response = await _respond(reply, body.stream)
             response.headers.update(headers)
             return response
 

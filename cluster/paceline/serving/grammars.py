@@ -34,6 +34,7 @@ class GrammarCompiler:
         assert request.grammar
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, request.grammar, log_level=0, limits=limits)
+        matcher.consume_tokens(list(request.grammar_prefix))
         # The first mask is the slowest. Some grammars cannot be stepped back, as drafts need.
         first = matcher.compute_logit_bias().find(200)
         if not matcher.is_accepting() or matcher.validate_tokens([first]):

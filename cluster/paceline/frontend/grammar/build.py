@@ -7,6 +7,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from paceline.frontend.grammar.precheck import try_out
+from paceline.frontend.grammar.schemas import enforceable
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline.frontend.reply.syntax import CALL, END_CALL, END_THINK, THINK, Reading
 from paceline.frontend.request.chat import Function
@@ -23,11 +24,20 @@ def needs_grammar(shape: StructuredOutputs | None, reading: Reading, must_call: 
     return bool(shape or must_call or any(tool.strict for tool in reading.tools.values()))
 
 
+def unenforced(shape: StructuredOutputs | None, reading: Reading) -> set[str]:
+    """The keywords that a reply may break, though its schema is strict."""
+    schemas = [tool.parameters for tool in reading.tools.values() if tool.strict]
+    schemas.append(shape.json_schema if shape else None)
+    return {keyword for schema in schemas if schema for keyword in enforceable(schema)[1]}
+
+
 async def reply_grammar(
     tokenizer: Tokenizer, shape: StructuredOutputs | None, reading: Reading, must_call: bool
 ) -> str:
     tools = list(reading.tools.values())
-    parts = {f"tool{at}": _arguments(tool) for at, tool in enumerate(tools)}
+    parts = await asyncio.to_thread(
+        lambda: {f"tool{at}": _arguments(tool) for at, tool in enumerate(tools)}
+    )
     if shape and not must_call:
         parts["shape"] = await asyncio.to_thread(_shape, shape)
     for name, tool, sound in zip(parts, tools, await try_out(parts.values()), strict=False):
@@ -79,7 +89,9 @@ def _arguments(tool: Function) -> Json:
 
 
 def _json(schema: Json, lenient: bool = False) -> Json:
-    return {"json_schema": schema | {"x-guidance": _ONE_LINE | {"lenient": lenient}}}
+    return {
+        "json_schema": enforceable(schema)[0] | {"x-guidance": _ONE_LINE | {"lenient": lenient}}
+    }
 
 
 def _shape(shape: StructuredOutputs) -> Json:

@@ -1,7 +1,7 @@
 """All that one call asks for: `n` completions of each of its prompts, as one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import get_args
@@ -20,6 +20,8 @@ class Answer:
     options: Options
     tokenizer: Tokenizer
     completions: Sequence[Completion]
+    unenforced: Set[str] = frozenset()
+    """Keywords of its schemas that no grammar can hold a reply to."""
 
     @property
     def prompt_tokens(self) -> int:
