@@ -93,6 +93,14 @@ def masks(config):
             {},
             "attention_value_scale.*0.7",
         ),
+        (ZLAB, {"dflash_config": {"draft_passes": 2}}, {}, "draft_passes is 2, which"),
+        (ZLAB, {"dflash_config": {"attention_mode": "mla"}}, {}, "attention_mode is 'mla'"),
+        (ZLAB, {"dflash_config": {"causal_head": "both"}}, {}, "causal_head.*'both'"),
+        (ZLAB, {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping is 50.0"),
+        (ZLAB, {"draft_shift": True}, {}, "draft_shift is True"),
+        (ZLAB, {"add_swa_attention_sink_bias": True}, {}, "sink_bias is True"),
+        (REDUCED, {"transformer_layer_config": {"residual_multiplier": 0.2}}, {}, "residual_mul"),
+        (LLAMACPP, {"dflash.attention.scale": 0.5}, {}, "dflash.attention.scale is 0.5"),
         (ZLAB, {"model_type": "gemma4_text"}, {}, "gemma4_text"),
         (ZLAB, {"layer_types": ["full_attention"]}, {}, "has 1 entries, but there are 2"),
         (ZLAB, {}, {"fc.weight": torch.ones(64, 192).char()}, "fc.weight is of type I8"),
@@ -234,6 +242,13 @@ def test_specforge_names(tmp_path):
             "deepspec_dspark",
         ),
         (DFLASH2, {"layer_types": ABSENT, "max_window_layers": 0}, "zlab_dflash2"),
+        (
+            ZLAB,
+            {"_name_or_path": "x", "num_anchors": 9, "routed_scaling_factor": 2.5, "top_k": 50}
+            | {"residual_multiplier": 1.0, "attn_logit_softcapping": None}
+            | {"dflash_config": {"causal_head": False, "loss_decay_gamma": 7, "new": False}},
+            "zlab_dflash",
+        ),
     ],
 )
 def test_other_spellings(tmp_path, source, config, case):

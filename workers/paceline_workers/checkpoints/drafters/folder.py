@@ -1,14 +1,14 @@
 """Drafters in Hugging Face folders: z-lab, DeepSpec, SpecForge, Domino, Laguna and speculators."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from paceline_workers.checkpoints.backbone import MAX_LAYERS
+from paceline_workers.checkpoints.backbone import MAX_LAYERS, Backbone
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.drafters.checks import check_flag
 from paceline_workers.checkpoints.drafters.config import (
@@ -25,13 +25,14 @@ from paceline_workers.checkpoints.drafters.heads import (
     Selector,
 )
 from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, resolve
+from paceline_workers.checkpoints.drafters.variants import refuse_unknown
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_names import inverse
 from paceline_workers.checkpoints.lineage import FolderFormat, folder_format
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Mlp
 from paceline_workers.checkpoints.targets.merged import split_merged
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
@@ -45,12 +46,11 @@ _NAMES = {
     "embed_proj.0.weight": "domino.hidden.weight",
     "embed_proj.2.weight": "domino.output.weight",
 }
+_ROPE = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor")
 _STATED = {
     *("block_size", "mask_token_id", "num_target_layers", "vocab_size"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
 }
-# Any of these that is set, and not to false, marks a variant whose arithmetic is not implemented.
-_VARIANTS = re.compile(r"layer_fusion.*|use_bias_(norm|gate)|.*attention_sink.*|.*log_snr.*")
 
 
 class _Proposal(Description):
@@ -80,6 +80,9 @@ class _Keys(Description):
     swa_window_size: PositiveInt | None = None
     is_causal: bool | None = None
     causal: bool | None = None
+    causal_head: bool | None = None
+    """JetSpec's spelling. Its rows are DFlash's, but each sees only those before it."""
+    dflash_query_causal: bool | None = None
     sliding_window_non_causal: bool = True
     markov_rank: NonNegativeInt | None = None
     use_sliding_window: bool = False
@@ -89,6 +92,10 @@ class _Keys(Description):
     projector_type: Literal["domino", "causal_v5", "dspark"] | None = None
     rope_is_neox_style: Literal[True] = True
     is_neox_style: Literal[True] = True
+
+
+_READ = (_Keys, Backbone, Mlp, Convolution, Markov, Domino, Selector)
+_KNOWN = {*_STATED, *(name for each in _READ for name in each.model_fields), *_ROPE}
 
 
 class _ConfigFile(NamedTuple):
@@ -140,7 +147,9 @@ def _read_config(folder: Path) -> _ConfigFile:
     config = top | {k: v for k, v in _table(nested).items() if v is not None}
     if top.get("is_causal") is not None:
         config["is_causal"] = top["is_causal"]
-    _refuse_variants(folder, config, top.get("model_type"))
+    _refuse_variants(folder, top.get("model_type"))
+    refuse_unknown(source, config, _KNOWN)
+    refuse_unknown(source, _table(top.get("dflash_config")), _KNOWN, own_table=True)
     named = f"{top.get('architectures')} {top.get('speculators_model_type')}"
     is_dflash2 = "dflash2" in named.lower() or bool(config.get("selector_rank"))
     return _ConfigFile(source, kind, config, parse(_Keys, config, source), is_dflash2)
@@ -175,10 +184,8 @@ def _table(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _refuse_variants(folder: Path, config: Mapping[str, Any], model_type: Any) -> None:
-    faults = [
-        f"{key} is {value!r}" for key, value in config.items() if _VARIANTS.fullmatch(key) and value
-    ]
+def _refuse_variants(folder: Path, model_type: Any) -> None:
+    faults = []
     if str(model_type).startswith(("gemma", "deepseek")):
         faults.append(f"model_type is {model_type!r}")
     if (folder / "mask_embedding.pt").exists():
@@ -233,9 +240,10 @@ def _masks(kind: FolderFormat, keys: _Keys) -> tuple[list[bool] | None, Callable
     )
     if marked is None and keys.use_sliding_window:
         marked = [index >= keys.max_window_layers for index in range(keys.num_hidden_layers)]
-    if kind == "speculators":
+    if kind == "speculators" and not keys.causal_head:
         return marked, lambda slides: slides and not keys.sliding_window_non_causal
-    stated = keys.causal if keys.is_causal is None else keys.is_causal
+    spellings = keys.causal_head, keys.is_causal, keys.causal, keys.dflash_query_causal or None
+    stated = next((each for each in spellings if each is not None), None)
     if keys.use_swa and not any(marked or ()):
         return [True] * len(marked or range(keys.num_hidden_layers)), lambda _: bool(stated)
     return marked, lambda slides: slides if stated is None else stated
