@@ -129,7 +129,7 @@ def test_no_token_past_the_end_is_sent_or_counted(quantized):
 def test_the_packaged_drafter_alone_pays_even_after_a_long_prompt(exact):
     from paceline_workers.drafter.engine import DrafterEngine
 
-    assert Path(exact.models.block_drafter).stat().st_size <= 12e6
+    assert Path(exact.models.draft_model).stat().st_size <= 12e6
     question = "Tom has 12 apples and buys 7 more. How many has he now? Reason step by step."
     filler = " ".join(f"Day {day} was calm." for day in range(100))
     with exact.drafting_with(LocalLink(DrafterEngine(exact.drafter.proposer))):

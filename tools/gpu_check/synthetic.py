@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paceline_workers.checkpoints.drafters import DrafterConfig
+from paceline_workers.checkpoints.drafters import BlockConfig
 from paceline_workers.checkpoints.drafters.heads import Markov
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Experts, Layer, Mlp
 from paceline_workers.checkpoints.targets import TargetConfig
@@ -59,7 +59,7 @@ class Pair:
         return shapes_only(self.keys).config
 
     @property
-    def drafter(self) -> DrafterConfig:
+    def drafter(self) -> BlockConfig:
         stack = self.target.stack
         sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
         plain = stack.attentions[0].rope.model_copy(update={"partial_rotary_factor": 1})
@@ -69,7 +69,7 @@ class Pair:
             mlp = Mlp(intermediate_size=3 * stack.hidden_size)
         layer = Layer(mixer=stack.attentions[0].model_copy(update=changes), mlp=mlp)
         head = Markov(markov_rank=16 if self.toy else 256, enable_confidence_head=True)
-        return DrafterConfig(
+        return BlockConfig(
             stack=stack.model_copy(update={"layers": (layer,) * len(self.taps)}),
             taps=self.taps,
             block_size=16,

@@ -9,7 +9,7 @@ import typer
 from paceline.commands.support.inspection import check_values
 from paceline.commands.support.options import check_gguf_output, with_settings
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.drafters import open_block_drafter
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
 
@@ -32,7 +32,7 @@ def convert(
     """Write a drafter of any format as one GGUF file, with its heads."""
     check_gguf_output(out)
     config = open_target(target).config if target else None
-    checkpoint = open_drafter(source, config, settings.overrides, heads)
+    checkpoint = open_block_drafter(source, config, settings.overrides, heads)
     if not checkpoint.config.taps:
         raise PacelineError(f"{source} does not say which layers it taps: name its --target")
     check_values(checkpoint)

@@ -7,7 +7,7 @@ import typer
 from paceline.commands.support.inspection import check_values, describe_drafter, describe_target
 from paceline.commands.support.options import with_settings
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline_workers.checkpoints.drafters import Overrides, is_drafter, open_drafter
+from paceline_workers.checkpoints.drafters import Overrides, is_drafter, open_block_drafter
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.targets import open_target
 
@@ -20,7 +20,7 @@ def inspect(
 ) -> None:
     """Say what a checkpoint holds, and whether it is sound."""
     if target or settings.overrides != Overrides() or is_drafter(locate(path)):
-        checkpoint = open_drafter(
+        checkpoint = open_block_drafter(
             path, open_target(target).config if target else None, settings.overrides
         )
         check_values(checkpoint)

@@ -36,8 +36,8 @@ class Described(Models):
         return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
-        if self.block_drafter and not _has_weights(self.block_drafter):
-            return describe_drafter(_find(self.block_drafter), target, overrides, self.make)
+        if self.draft_model and not _has_weights(self.draft_model):
+            return describe_drafter(_find(self.draft_model), target, overrides, self.make)
         return super().open_drafter(target, overrides)
 
 

@@ -52,7 +52,7 @@ def load_target(
 def load_drafter(
     settings: Settings, models: Models, gpu_share: float = 1.0, card: Card | None = None
 ) -> DrafterEngine:
-    if models.block_drafter is None:
+    if models.draft_model is None:
         return DrafterEngine(None, models.sources)
     blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
     proposer = _load_proposer(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])

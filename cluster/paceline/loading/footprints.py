@@ -7,7 +7,7 @@ from paceline.config import Settings
 from paceline.loading import sizing
 from paceline_kernels.layout import pages_for
 from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint
 from paceline_workers.checkpoints.stack import DeltaNet, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.memory import MemoryPlan
@@ -64,12 +64,14 @@ class DrafterFootprint:
         self.weights = sizing.drafter_bytes(checkpoint, target, backend, lent)
         self.page_bytes = MemoryPlan(self.stack, positions=0).page_bytes(self._itemsize)
         blocks = min(settings.max_num_seqs, _MOST_BLOCKS)
-        self.block_pages = blocks * pages_for(self._config.block_size)
-        """For a block after each request's context. They count as part of its step."""
+        self.block_pages = blocks * pages_for(self._config.scratch_rows)
+        """For the drafts after each request's context. They count as part of its step."""
         self._drafted = weights.size("d2t", 0) if "d2t" in weights else target.config.vocab_size
 
     def needs(self, graph_rows: int) -> dict[str, int]:
-        rows, copies = max(graph_rows, self._config.block_size), 3 if self._config.head else 2
+        config = self._config
+        corrects = isinstance(config, BlockConfig) and config.head
+        rows, copies = max(graph_rows, config.scratch_rows), 3 if corrects else 2
         step = _step_bytes(self.stack, self._itemsize, rows, rows * self._drafted, copies=copies)
         return {
             "the drafter's weights": self.weights,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
+from paceline.loading.pairing import match_vocabularies
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, open_drafter
 from paceline_workers.checkpoints.files import read_text
 from paceline_workers.checkpoints.hub import local_path
@@ -65,18 +66,19 @@ class Models:
         return list(dict.fromkeys([self.name, *self.aliases]))
 
     @property
-    def block_drafter(self) -> str | None:
+    def draft_model(self) -> str | None:
         return _unpack(self.drafter) if self.drafter else None
 
     @property
     def drafts(self) -> bool:
-        return self.block_drafter is not None or bool(self.sources)
+        return self.draft_model is not None or bool(self.sources)
 
     def open_target(self) -> TargetCheckpoint:
         return open_target(self.target)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
-        return open_drafter(ref, target, overrides) if (ref := self.block_drafter) else None
+        ref = self.draft_model
+        return match_vocabularies(open_drafter(ref, target, overrides), target) if ref else None
 
 
 M = TypeVar("M", bound=Models)

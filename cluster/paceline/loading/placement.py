@@ -17,16 +17,16 @@ def placed(settings: Settings, models: Models, gpus: int) -> Settings:
     ranks = settings.targets * settings.tensor_parallel_size
     # Triton's interpreter stands in for a card, and a split drafter that slow would count as dead.
     gpus = gpus or int(settings.attention_backend == "triton")
-    share_a_card = 0 < gpus <= ranks and models.block_drafter and settings.target_gpus != 0
+    share_a_card = 0 < gpus <= ranks and models.draft_model and settings.target_gpus != 0
     placement = "colocated" if share_a_card and settings.may_colocate else "split"
     return settings.model_copy(update={"placement": placement})
 
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
     """The share of one GPU for each rank of a target and each drafter, such that all fit."""
-    if settings.drafter_gpus and not models.block_drafter:
+    if settings.drafter_gpus and not models.draft_model:
         raise PacelineError("drafter_gpus is set, but the lookup drafter uses no GPU")
-    on_cpu = settings.drafter_gpus == 0 or not models.block_drafter
+    on_cpu = settings.drafter_gpus == 0 or not models.draft_model
     drafters = 0 if on_cpu else settings.drafter_replicas
     ranks = settings.targets * settings.tensor_parallel_size
     if gpus == 0:

@@ -101,7 +101,7 @@ class Setup:
             yield [("without --max-model-len", self._with(max_model_len=None))]
         if settings.kv_cache_memory_bytes:
             yield [("without --kv-cache-memory-bytes", self._with(kv_cache_memory_bytes=None))]
-        if models.block_drafter:
+        if models.draft_model:
             if not settings.drafters:
                 yield [("--placement colocated", self._with(placement="colocated"))]
             lookup = replace(models, drafter=None, sources=("lookup",), taps=())

@@ -8,6 +8,7 @@ from paceline_kernels.formats import FLOATS
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
+from paceline_workers.checkpoints.drafters.small import SmallModelConfig
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
@@ -35,6 +36,8 @@ def drafter_bytes(
 ) -> int:
     """With its copies of the target's embedding and head, unless those are `lent` to it."""
     weights, theirs = checkpoint.weights, target.weights.stored
+    if isinstance(checkpoint.config, SmallModelConfig):
+        return target_bytes(TargetCheckpoint(checkpoint.config.own, weights), backend)
     again = [  # Once for the block, and once for the context.
         stored
         for name, stored in weights.stored.items()
@@ -60,7 +63,7 @@ def lendable(
     head = target.weights.stored[target.config.head]
     copied = "d2t" in drafter.weights or (ours.quantized and not _blocks(head, theirs))
     names = (EMBEDDING,) if copied else (EMBEDDING, HEAD)
-    return {name for name in names if name not in drafter.weights}
+    return {name for name in names if name not in drafter.weights and drafter.config.borrows}
 
 
 def held_types(weights: Weights, backend: Backend) -> dict[str, str]:

@@ -76,7 +76,7 @@ def test_refused_settings(values, cause):
 )
 def test_drafter_names(drafter, expected):
     models = resolve_models(Settings(model=TINY, drafter=drafter))
-    assert (models.block_drafter, "lookup" in models.sources) == expected
+    assert (models.draft_model, "lookup" in models.sources) == expected
 
 
 @pytest.mark.skipif(not select.has_native_core(), reason="the native core is not built")
@@ -191,7 +191,7 @@ def test_local_paths_are_pinned_for_replicas(monkeypatch):
     monkeypatch.setenv("HOME", str(GOLDEN))
     monkeypatch.chdir(GOLDEN)
     models = resolve_models(Settings(model="~/target", drafter="drafters/deepspec_dspark"))
-    assert (models.name, models.target, models.block_drafter) == ("~/target", TINY, DSPARK)
+    assert (models.name, models.target, models.draft_model) == ("~/target", TINY, DSPARK)
 
 
 def test_the_settings_page_is_current():

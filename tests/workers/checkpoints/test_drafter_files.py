@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.drafters import open_block_drafter
 from paceline_workers.checkpoints.drafters.writer import write_gguf
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.errors import PacelineError
@@ -32,7 +32,7 @@ NO_CONFIDENCE = {"conf_proj.weight": ABSENT, "conf_proj.bias": ABSENT}
 
 
 def opened(path, heads=None, **overrides):
-    return open_drafter(str(path), tiny_target().config, Overrides(**overrides), heads).config
+    return open_block_drafter(str(path), tiny_target().config, Overrides(**overrides), heads).config
 
 
 def masks(config):
@@ -264,8 +264,8 @@ def test_the_confidence_row_as_llama_quantize_writes_it(tmp_path):
 
 def test_a_window_that_lucebox_dropped(tmp_path):
     converted = tmp_path / "converted.gguf"
-    write_gguf(converted, open_drafter(str(LUCEBOX), None), "name", "bf16")
-    assert "runs with none" in open_drafter(str(converted), None).doubts[0]
+    write_gguf(converted, open_block_drafter(str(LUCEBOX), None), "name", "bf16")
+    assert "runs with none" in open_block_drafter(str(converted), None).doubts[0]
     assert opened(converted, window=7) == opened(LUCEBOX, window=7)
     keys = [f"qwen35-dflash-draft.attention.sliding_window{end}" for end in ("", "_pattern")]
     laguna = edited(GOLDEN / "gguf/lucebox_laguna.gguf", tmp_path, dict.fromkeys(keys, ABSENT))
@@ -305,7 +305,7 @@ def test_overrides():
     ],
 )
 def test_convert_loses_nothing(tmp_path, config):
-    source = open_drafter(edited(ZLAB, tmp_path, config), None)
+    source = open_block_drafter(edited(ZLAB, tmp_path, config), None)
     write_gguf(tmp_path / "out.gguf", source, "name", "bf16")
     before, after = source.config, opened(tmp_path / "out.gguf")
     assert after.model_dump(exclude={"stack"}) == before.model_dump(exclude={"stack"})
@@ -320,7 +320,7 @@ def test_convert_says_what_llama_cpp_says_in_its_words(tmp_path, name):
     theirs = gguf.GGUFReader(GOLDEN / f"gguf/llamacpp_{name}.gguf")
     folder = "speculators_dspark_legacy" if "d2t" in name else f"zlab_{name}"
     write_gguf(
-        tmp_path / "out.gguf", open_drafter(str(GOLDEN / "drafters" / folder), None), "", "bf16"
+        tmp_path / "out.gguf", open_block_drafter(str(GOLDEN / "drafters" / folder), None), "", "bf16"
     )
     ours = gguf.GGUFReader(tmp_path / "out.gguf")
     assert {t.name: list(t.shape) for t in ours.tensors} == {
@@ -350,7 +350,7 @@ def test_a_head_from_a_side_file(tmp_path, suffix):
     save = torch.save if suffix == ".pt" else save_file
     save(head, side)
     bare = edited(LUCEBOX_DOMINO, tmp_path, {f"{LUCE}.domino.enabled": ABSENT}, removed)
-    write_gguf(tmp_path / "whole.gguf", open_drafter(bare, None, heads=side), "name", "bf16")
+    write_gguf(tmp_path / "whole.gguf", open_block_drafter(bare, None, heads=side), "name", "bf16")
     check_numbers(block_drafter(tmp_path / "whole.gguf"), "lucebox_domino")
 
     with pytest.raises(PacelineError, match="already has a head"):
@@ -361,7 +361,7 @@ def test_a_head_from_a_side_file(tmp_path, suffix):
 
 
 def test_a_drafter_of_format_version_1_opens_whole():
-    checkpoint = open_drafter(str(ROOT / "cluster/paceline/data/smollm2-135m-instruct.gguf"), None)
+    checkpoint = open_block_drafter(str(ROOT / "cluster/paceline/data/smollm2-135m-instruct.gguf"), None)
     config = checkpoint.config
     assert checkpoint.format == "Paceline GGUF 1"
     assert (config.taps, config.first_row, masks(config)) == (

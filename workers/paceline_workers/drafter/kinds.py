@@ -1,10 +1,10 @@
 """Which proposer runs each kind of drafter checkpoint."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline_kernels.reference import Backend, Embedding, Linear
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint, DrafterConfig
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.block.host import BlockDrafter
@@ -15,7 +15,8 @@ from paceline_workers.models.dflash import DFlashModel
 class Parts(NamedTuple):
     """What the loader has worked out for a proposer."""
 
-    checkpoint: DrafterCheckpoint
+    checkpoint: DrafterCheckpoint[Any]
+    """Of the kind that the row is for."""
     target: TargetCheckpoint
     backend: Backend
     positions: int
@@ -36,5 +37,5 @@ def _block(parts: Parts) -> Proposer:
 
 
 PROPOSERS: dict[type[DrafterConfig], Callable[[Parts], Proposer]] = {
-    DrafterConfig: _block,
+    BlockConfig: _block,
 }

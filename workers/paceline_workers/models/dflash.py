@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend, Embedding, Linear, Norm
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockCheckpoint
 from paceline_workers.checkpoints.drafters.checks import read_token_ids
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets import TargetCheckpoint
@@ -21,7 +21,7 @@ class DFlashModel:
 
     def __init__(
         self,
-        checkpoint: DrafterCheckpoint,
+        checkpoint: BlockCheckpoint,
         target: TargetCheckpoint,
         backend: Backend,
         positions: int,

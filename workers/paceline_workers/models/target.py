@@ -36,8 +36,9 @@ class TargetModel:
         taps: Sequence[int] = (),
         state_slots: int = 1,
         group: Collective | None = None,
+        token_ids: Tensor | None = None,
     ) -> None:
-        """With a `group`, the checkpoint is this rank's shard."""
+        """With a `group`, the checkpoint is this rank's shard. `token_ids` reduce the head."""
         config = checkpoint.config
         self.config, self.backend, self.taps = config, backend, taps
         self.positions, self.pages, self.state_slots = positions, pages, state_slots
@@ -47,7 +48,7 @@ class TargetModel:
         self.rings = self._new_cache(state_slots * self._ring_pages, sliding=True)
 
         build = Builder(backend, checkpoint.weights, config.stack, positions)
-        self.embed, self.head = _build_tables(build, config.head)
+        self.embed, self.head = _build_tables(build, config.head, token_ids)
         self._layers: list[tuple[Sublayer, Sublayer, bool]] = []
         paged, ringed = count(), count()
         for index, layer in enumerate(config.stack.layers):
@@ -123,9 +124,11 @@ class TargetModel:
         return self.backend.cache(len(layers), pages, *heads)
 
 
-def _build_tables(build: Builder, head: str) -> tuple[Embedding, Linear]:
+def _build_tables(build: Builder, head: str, ids: Tensor | None) -> tuple[Embedding, Linear]:
     """The head has no norm, so that a drafter can use it too."""
     backend, table = build.backend, build.read(stack.EMBEDDING)
+    if ids is not None:
+        return backend.embedding(table), backend.linear([build.read(head)[ids.long()]])
     tied = head == stack.EMBEDDING and isinstance(table, Tensor)
     if tied and backend.device.type != "cpu" and not backend.quantized:
         table = backend.activations(dense(table))  # Both operators then keep this one copy.

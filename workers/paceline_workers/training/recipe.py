@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from paceline_workers.checkpoints.drafters import DrafterConfig
+from paceline_workers.checkpoints.drafters import BlockConfig
 from paceline_workers.checkpoints.drafters.heads import Domino, Head, Markov
 from paceline_workers.checkpoints.rope import Rope
 from paceline_workers.checkpoints.stack import Attention, Layer, Mlp
@@ -61,7 +61,7 @@ def requests_for(
     return requests
 
 
-def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> DrafterConfig:
+def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> BlockConfig:
     """A few layers with the target's attention heads and a narrower MLP."""
     stack, rank = target.stack, recipe.head_rank
     sizes = {"num_attention_heads", "num_key_value_heads", "head_dim"}
@@ -79,7 +79,7 @@ def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> 
         "dspark": Markov(markov_rank=rank, enable_confidence_head=True),
         "domino": Domino(gru_hidden_dim=2 * rank, emb_dim=rank),
     }
-    return DrafterConfig(
+    return BlockConfig(
         stack=stack.model_copy(
             update={"layers": (Layer(mixer=attention, mlp=mlp),) * recipe.layers}
         ),

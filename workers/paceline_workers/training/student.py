@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from paceline_kernels.formats import dense
 from paceline_kernels.reference import rotate
-from paceline_workers.checkpoints.drafters import DrafterConfig
+from paceline_workers.checkpoints.drafters import BlockConfig
 from paceline_workers.checkpoints.stack import EMBEDDING, FINAL_NORM, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.rope import rope_angles
@@ -70,7 +70,7 @@ class Student(nn.Module):
 
     def __init__(
         self,
-        config: DrafterConfig,
+        config: BlockConfig,
         target: TargetCheckpoint,
         token_ids: Tensor,
         feature_scale: Tensor,

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
 from paceline_workers.checkpoints.drafters.writer import write_gguf
 from paceline_workers.checkpoints.files import write_atomically
@@ -104,7 +104,7 @@ class Trainer:
         return torch.cat(hits).nanmean(0).tolist() if hits else []
 
     def export(self, path: Path, name: str) -> None:
-        checkpoint = DrafterCheckpoint(
+        checkpoint = BlockCheckpoint(
             self.student.config, Weights(path, held(self.student.export()))
         )
         # The Markov table has a row for every token, and would be half of the file in Q8_0.

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockCheckpoint, DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import read_token_ids, vocab_size_of
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, DeltaNet, Layer, Mlp, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
@@ -24,7 +24,7 @@ def check_values(checkpoint: DrafterCheckpoint) -> None:
             )
 
 
-def describe_drafter(checkpoint: DrafterCheckpoint) -> dict[str, str]:
+def describe_drafter(checkpoint: BlockCheckpoint) -> dict[str, str]:
     config, weights = checkpoint.config, checkpoint.weights
     vocabulary = f"{vocab_size_of(checkpoint) or 'as many as the target has'}"
     if "d2t" in weights:

@@ -5,8 +5,14 @@ from pathlib import Path
 
 from paceline_workers.checkpoints.drafters import folder, llamacpp, lucebox
 from paceline_workers.checkpoints.drafters.checks import check_drafter
-from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters.config import (
+    BlockCheckpoint,
+    BlockConfig,
+    DrafterCheckpoint,
+    DrafterConfig,
+)
 from paceline_workers.checkpoints.drafters.side_file import add_heads
+from paceline_workers.checkpoints.drafters.small import as_drafter
 from paceline_workers.checkpoints.files import read_json
 from paceline_workers.checkpoints.formats import Maker
 from paceline_workers.checkpoints.gguf_file import GgufFile
@@ -14,15 +20,18 @@ from paceline_workers.checkpoints.gguf_names import DRAFTER_ARCHITECTURES
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.overrides import Overrides
-from paceline_workers.checkpoints.targets import TargetConfig
+from paceline_workers.checkpoints.targets import TargetConfig, open_target
 from paceline_workers.errors import PacelineError
 
 __all__ = [
+    "BlockCheckpoint",
+    "BlockConfig",
     "DrafterCheckpoint",
     "DrafterConfig",
     "Overrides",
     "describe_drafter",
     "is_drafter",
+    "open_block_drafter",
     "open_drafter",
 ]
 
@@ -36,12 +45,20 @@ def is_drafter(path: Path) -> bool:
 
 
 def open_drafter(
+    ref: str, target: TargetConfig | None, overrides: Overrides | None = None
+) -> DrafterCheckpoint:
+    """Refuses a drafter that is unsound in itself, or that does not fit the target."""
+    if is_drafter(path := locate(ref, drafter=True)):
+        return open_block_drafter(str(path), target, overrides)
+    return as_drafter(open_target(str(path)), target, overrides or Overrides())
+
+
+def open_block_drafter(
     ref: str,
     target: TargetConfig | None,
     overrides: Overrides | None = None,
     heads: Path | None = None,
-) -> DrafterCheckpoint:
-    """Refuses a drafter that is unsound in itself, or that does not fit the target."""
+) -> BlockCheckpoint:
     path, overrides = locate(ref, drafter=True), overrides or Overrides()
     if path.is_dir():
         checkpoint = folder.read(path, overrides)
@@ -61,7 +78,7 @@ def describe_drafter(
     return _paired(folder.describe(path, overrides, target.vocab_size, make), target)
 
 
-def _paired(checkpoint: DrafterCheckpoint, target: TargetConfig | None) -> DrafterCheckpoint:
+def _paired(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> BlockCheckpoint:
     check_drafter(checkpoint, target)
     if target:
         known = {"vocab_size": target.vocab_size, "num_target_layers": len(target.stack.layers)}
@@ -71,7 +88,7 @@ def _paired(checkpoint: DrafterCheckpoint, target: TargetConfig | None) -> Draft
 
 def _read_gguf(
     file: GgufFile, target: TargetConfig | None, overrides: Overrides
-) -> DrafterCheckpoint:
+) -> BlockCheckpoint:
     if file.architecture == llamacpp.ARCHITECTURE:
         return llamacpp.read(file, overrides)
     if file.architecture in lucebox.ARCHITECTURES:

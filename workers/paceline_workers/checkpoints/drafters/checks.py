@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint
-from paceline_workers.checkpoints.drafters.heads import CONFIDENCE, MARKOV_IN, Domino
+from paceline_workers.checkpoints.drafters.config import BlockCheckpoint, DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.heads import CONFIDENCE, MARKOV_IN
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.checkpoints.weights import Weights
@@ -25,7 +25,7 @@ def check_flag(weights: Weights, key: str, value: object, *tensors: str) -> None
             )
 
 
-def check_drafter(checkpoint: DrafterCheckpoint, target: TargetConfig | None) -> None:
+def check_drafter(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> None:
     config, weights = checkpoint.config, checkpoint.weights
     if target and (fault := _misfit(checkpoint, target)):
         raise PacelineError(
@@ -56,7 +56,7 @@ def vocab_size_of(checkpoint: DrafterCheckpoint) -> int | None:
     config, weights = checkpoint.config, checkpoint.weights
     tables = [EMBEDDING, MARKOV_IN, "candidate_selector.predecessor_codebook"]
     if "d2t" not in weights:
-        tables += [HEAD, *["domino.output.weight"] * isinstance(config.head, Domino)]
+        tables += [HEAD, "domino.output.weight"]
     return config.vocab_size or next((weights.size(t, 0) for t in tables if t in weights), None)
 
 
@@ -75,7 +75,7 @@ def read_token_ids(checkpoint: DrafterCheckpoint, vocab_size: int | None) -> Ten
     return ids
 
 
-def _misfit(checkpoint: DrafterCheckpoint, target: TargetConfig) -> str | None:
+def _misfit(checkpoint: BlockCheckpoint, target: TargetConfig) -> str | None:
     config, stated = checkpoint.config, vocab_size_of(checkpoint)
     width, layers = config.stack.hidden_size, len(target.stack.layers)
     if width != target.stack.hidden_size:

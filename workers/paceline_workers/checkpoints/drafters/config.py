@@ -1,15 +1,19 @@
-"""The one description that every drafter format resolves to."""
+"""The descriptions that every drafter format resolves to."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Generic, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from typing_extensions import TypeVar
 
 from paceline_workers.checkpoints.description import Description
 from paceline_workers.checkpoints.drafters.heads import Domino, Head, Markov, Selector
 from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
 from paceline_workers.checkpoints.weights import Shapes, Weights
+
+STEPWISE_ROWS = 64
+"""The most nodes of a tree that a stepwise drafter runs for one request in a pass."""
 
 
 class Convolution(Description):
@@ -20,15 +24,33 @@ class Convolution(Description):
 
 
 class DrafterConfig(Description):
+    """What every kind of drafter has."""
+
+    borrows: ClassVar[bool] = True
+    """Whether it uses the target's embedding and head where it has none of its own."""
+
     stack: Stack
-    taps: tuple[NonNegativeInt, ...]
+    taps: tuple[NonNegativeInt, ...] = ()
     """Tap `t` is the target's residual stream entering layer `t`. Empty if not stated."""
+    num_target_layers: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    """The target's."""
+
+    @property
+    def lineage(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def scratch_rows(self) -> int:
+        """The most that drafting puts in the cache after a request's context."""
+        return STEPWISE_ROWS
+
+
+class BlockConfig(DrafterConfig):
     block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)
     first_row: Literal[0, 1]
     """The block row that drafts the token after the anchor. Fixed by training."""
     mask_token_id: NonNegativeInt
-    num_target_layers: PositiveInt | None = None
-    vocab_size: PositiveInt | None = None
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: NonNegativeFloat = 0.0
@@ -38,6 +60,10 @@ class DrafterConfig(Description):
     """Whether the context goes through each layer's input norm, as in Laguna."""
     convolution: Convolution | None = None
     head: Head | None = None
+
+    @property
+    def scratch_rows(self) -> int:
+        return self.block_size
 
     @property
     def num_drafts(self) -> int:
@@ -72,9 +98,12 @@ class DrafterConfig(Description):
         return shapes | (self.head.shapes(width, vocab_size, drafted) if self.head else {})
 
 
+Config = TypeVar("Config", bound=DrafterConfig, default=DrafterConfig, covariant=True)
+
+
 @dataclass(frozen=True)
-class DrafterCheckpoint:
-    config: DrafterConfig
+class DrafterCheckpoint(Generic[Config]):
+    config: Config
     weights: Weights
     """`d2t`, if it is there, holds the target's id of each token in a reduced vocabulary."""
     format: str = "Paceline"
@@ -94,3 +123,6 @@ class DrafterCheckpoint:
     def num_taps(self) -> int:
         from_fc = self.weights.size("fc.weight", -1) // self.config.stack.hidden_size
         return len(self.config.taps) or max(from_fc, 1)
+
+
+BlockCheckpoint = DrafterCheckpoint[BlockConfig]

@@ -12,9 +12,9 @@ from paceline_workers.checkpoints.backbone import MAX_LAYERS, Backbone
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.drafters.checks import check_flag
 from paceline_workers.checkpoints.drafters.config import (
+    BlockCheckpoint,
+    BlockConfig,
     Convolution,
-    DrafterCheckpoint,
-    DrafterConfig,
 )
 from paceline_workers.checkpoints.drafters.heads import (
     CONFIDENCE,
@@ -107,17 +107,17 @@ class _ConfigFile(NamedTuple):
     is_dflash2: bool
 
 
-def read(folder: Path, overrides: Overrides) -> DrafterCheckpoint:
+def read(folder: Path, overrides: Overrides) -> BlockCheckpoint:
     file = _read_config(folder)
     weights = open_safetensors(folder, read_quantization(file.config, file.source))
     weights.spell = lambda name: inverse(_NAMES).get(name, name)
     weights.rename(_our_name)
     resolved = _resolve(file, overrides, _head(file, weights), weights.size(GATE, 0))
     _convert_tensors(file.kind, file.keys, resolved, weights)
-    return DrafterCheckpoint(resolved, weights, file.kind)
+    return BlockCheckpoint(resolved, weights, file.kind)
 
 
-def describe(folder: Path, overrides: Overrides, vocab_size: int, make: Maker) -> DrafterCheckpoint:
+def describe(folder: Path, overrides: Overrides, vocab_size: int, make: Maker) -> BlockCheckpoint:
     """From config.json alone, with the tensors that its format usually holds."""
     file = _read_config(folder)
     config = _resolve(file, overrides, _head(file, None), gate_rows=1)
@@ -131,7 +131,7 @@ def describe(folder: Path, overrides: Overrides, vocab_size: int, make: Maker) -
         if drafted == vocab_size:
             del shapes[HEAD]
     weights = weights_in("BF16", folder, shapes, len(config.stack.layers), make)
-    return DrafterCheckpoint(config, weights, file.kind)
+    return BlockCheckpoint(config, weights, file.kind)
 
 
 def _read_config(folder: Path) -> _ConfigFile:
@@ -157,7 +157,7 @@ def _read_config(folder: Path) -> _ConfigFile:
 
 def _resolve(
     file: _ConfigFile, overrides: Overrides, head: Head | None, gate_rows: int
-) -> DrafterConfig:
+) -> BlockConfig:
     source, kind, config, keys, is_dflash2 = file
     stated = {key: config[key] for key in _STATED if key in config} | {
         "block_size": keys.block_size or (16 if kind in ("z-lab", "Domino", "Laguna") else None),
@@ -274,7 +274,7 @@ def _head(file: _ConfigFile, weights: Weights | None) -> Head | None:
 
 
 def _convert_tensors(
-    kind: FolderFormat, keys: _Keys, config: DrafterConfig, weights: Weights
+    kind: FolderFormat, keys: _Keys, config: BlockConfig, weights: Weights
 ) -> None:
     width, source = config.stack.hidden_size, weights.source
     if keys.target_hidden_size not in (None, width):

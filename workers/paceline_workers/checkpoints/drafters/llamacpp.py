@@ -7,7 +7,7 @@ from paceline_workers.checkpoints.backbone import MAX_LAYERS
 from paceline_workers.checkpoints.description import D, parse
 from paceline_workers.checkpoints.drafters import lucebox
 from paceline_workers.checkpoints.drafters.checks import check_flag
-from paceline_workers.checkpoints.drafters.config import Convolution, DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.config import BlockCheckpoint, Convolution
 from paceline_workers.checkpoints.drafters.heads import (
     CONFIDENCE,
     MARKOV_IN,
@@ -67,7 +67,7 @@ HEAD_KEYS = {
 }
 
 
-def read(file: GgufFile, overrides: Overrides) -> DrafterCheckpoint:
+def read(file: GgufFile, overrides: Overrides) -> BlockCheckpoint:
     if (version := file.get("paceline.format_version", int, 1)) > VERSION:
         raise PacelineError(
             f"{file.path} is of format version {version}, and this Paceline reads up to "
@@ -115,7 +115,7 @@ def read(file: GgufFile, overrides: Overrides) -> DrafterCheckpoint:
             f"{config.lineage}. Convert the drafter again"
         )
     kind = f"Paceline GGUF {version}" if "paceline.format_version" in file else "llama.cpp"
-    return DrafterCheckpoint(config, weights, kind, window_stated or bool(overrides.window))
+    return BlockCheckpoint(config, weights, kind, window_stated or bool(overrides.window))
 
 
 def _refuse_variants(file: GgufFile, head_dim: int) -> None:

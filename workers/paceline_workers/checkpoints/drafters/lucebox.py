@@ -3,7 +3,7 @@
 from paceline_workers.checkpoints import gguf_names
 from paceline_workers.checkpoints.backbone import MAX_LAYERS
 from paceline_workers.checkpoints.drafters.checks import check_flag
-from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.config import BlockCheckpoint
 from paceline_workers.checkpoints.drafters.heads import (
     CONFIDENCE,
     DOMINO_START,
@@ -61,7 +61,7 @@ _SIZES = {
 }
 
 
-def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> DrafterCheckpoint:
+def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> BlockCheckpoint:
     weights = gguf_names.read_weights(file, _TENSORS)
     weights.restore_row(f"{CONFIDENCE}.weight")
     _check_keys(file, weights)
@@ -96,7 +96,7 @@ def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> D
         window_rule="anchor",
         gate_rows=weights.size(GATE, 0) if GATE in weights else 0,
     )
-    return DrafterCheckpoint(config, weights, "Lucebox", window_stated=bool(window and not assumed))
+    return BlockCheckpoint(config, weights, "Lucebox", window_stated=bool(window and not assumed))
 
 
 def guess_pattern(window: int | None, layers: int) -> list[bool]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline_workers.checkpoints.backbone import Backbone
 from paceline_workers.checkpoints.description import parse
-from paceline_workers.checkpoints.drafters.config import DrafterConfig
+from paceline_workers.checkpoints.drafters.config import BlockConfig
 from paceline_workers.checkpoints.drafters.heads import (
     CONFIDENCE,
     DOMINO_START,
@@ -33,8 +33,8 @@ def resolve(
     causal: Callable[[bool], bool],
     window_rule: WindowRule,
     gate_rows: int = 0,
-) -> DrafterConfig:
-    """`backbone` has config.json's keys, and `stated` the fields of `DrafterConfig`.
+) -> BlockConfig:
+    """`backbone` has config.json's keys, and `stated` the fields of `BlockConfig`.
 
     `causal` says whether a layer is, given whether it slides. A window that the user gives replaces
     the sliding layers' own; if there are none, every layer gets it and keeps its causality.
@@ -74,7 +74,7 @@ def resolve(
         if values.get(name) is None:
             option = f"--drafter-{name.replace('_', '-')}"
             raise PacelineError(f"{source} lacks {name}. Give it with {option}")
-    return parse(DrafterConfig, values, source)
+    return parse(BlockConfig, values, source)
 
 
 def head_in(weights: Weights, width: int, **stated: Any) -> Markov | Domino | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline_workers.checkpoints import gguf_names
-from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters.config import BlockCheckpoint
 from paceline_workers.checkpoints.drafters.heads import CONFIDENCE, DOMINO_START
 from paceline_workers.checkpoints.drafters.lucebox import HEAD_TENSORS
 from paceline_workers.checkpoints.drafters.resolve import head_in
@@ -33,7 +33,7 @@ _TENSORS = {
 } | HEAD_TENSORS
 
 
-def add_heads(checkpoint: DrafterCheckpoint, path: Path) -> DrafterCheckpoint:
+def add_heads(checkpoint: BlockCheckpoint, path: Path) -> BlockCheckpoint:
     config, backbone = checkpoint.config, checkpoint.weights
     if config.head:
         raise PacelineError(

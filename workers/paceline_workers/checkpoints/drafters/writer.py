@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from paceline_kernels.formats import Q8_0
 from paceline_workers.checkpoints import gguf_names
 from paceline_workers.checkpoints.drafters import llamacpp
-from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters.config import BlockCheckpoint, BlockConfig
 from paceline_workers.checkpoints.drafters.heads import Markov, Selector
 from paceline_workers.checkpoints.files import write_atomically
 from paceline_workers.checkpoints.stack import Mlp
@@ -24,7 +24,7 @@ Precision = Literal["bf16", "q8_0"]
 
 def write_gguf(
     path: Path,
-    checkpoint: DrafterCheckpoint,
+    checkpoint: BlockCheckpoint,
     name: str,
     precision: Precision,
     types: Mapping[str, Type] | None = None,
@@ -70,7 +70,7 @@ def _encode(stored: Stored, wanted: Type) -> tuple[np.ndarray[Any, Any], Type]:
     return gguf.quantize(stored.values().cpu().float().numpy(), wanted), wanted
 
 
-def _keys(config: DrafterConfig, window_stated: bool) -> dict[str, Any]:
+def _keys(config: BlockConfig, window_stated: bool) -> dict[str, Any]:
     stack, head, first = config.stack, config.head, config.stack.attentions[0]
     mlp, causal = stack.layers[0].mlp, {layer.causal for layer in stack.attentions}
     assert isinstance(mlp, Mlp)
@@ -103,7 +103,7 @@ def _keys(config: DrafterConfig, window_stated: bool) -> dict[str, Any]:
         "paceline.window_stated": None if window_stated else False,
         "paceline.context_norm": config.context_norm or None,
     }
-    defaults = {name: field.default for name, field in DrafterConfig.model_fields.items()}
+    defaults = {name: field.default for name, field in BlockConfig.model_fields.items()}
     for ours, theirs in llamacpp.KEYS.items():
         keys[theirs] = None if getattr(config, ours) == defaults[ours] else getattr(config, ours)
     keys |= {theirs: getattr(head, ours, None) for ours, theirs in llamacpp.HEAD_KEYS.items()}
