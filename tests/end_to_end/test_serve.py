@@ -119,6 +119,23 @@ def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_a_killed_launcher_leaves_no_process_and_no_files():
+    script = """from paceline.deployments import launch
+with launch._private_environment(), launch._private_ray():
+    print(launch.os.environ["RAY_TMPDIR"], flush=True)
+    input()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with psutil.Popen([sys.executable, "-c", script], **pipes) as launcher:
+        folder = Path(launcher.stdout.readline().strip())
+        processes = launcher.children(recursive=True)
+        assert len(processes) > 3
+        assert folder.exists()
+        launcher.kill()
+    eventually(lambda: not folder.exists())
+    alive = psutil.wait_procs(processes, timeout=3)[1]
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
 def test_serve_run_with_colocated_engines(tmp_path):
     port = free_port()
     config = {

@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -108,6 +110,10 @@ def _private_ray() -> Iterator[None]:
 
     os.environ["HOME"] = os.environ["RAY_TMPDIR"]
     os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched all that replicas need.
+    script = Path(__file__).with_name("reaper.py")
+    command = [sys.executable, "-P", str(script), str(os.getpid()), os.environ["RAY_TMPDIR"]]
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    assert reaper.stdin
     try:
         ray.init(
             address="local",
@@ -116,6 +122,7 @@ def _private_ray() -> Iterator[None]:
             logging_level=logging.ERROR,
             _node_ip_address=LOOPBACK,
         )
+        reaper.stdin.write(b"\n")
         yield
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
