@@ -117,6 +117,15 @@ def test_a_stop_string_and_the_length_cap_in_one_block(quantized, mode):
     assert summary["rounds"] == (4 if mode == "off" else 1)
 
 
+@pytest.mark.parametrize("word", ["blue", "green blue red"])
+def test_bad_words_within_a_block(quantized, word):
+    prompt, fields = " red green blue" * 5, {"bad_words": [word], "max_tokens": 16}
+    plain = token_ids(quantized, prompt, "off", **fields)
+    assert word not in quantized.frontend.tokenizer.decode(plain)
+    with replaying(quantized, prompt, 32):
+        assert [token_ids(quantized, prompt, mode, 9, **fields) for mode in DRAFTING] == [plain] * 2
+
+
 def test_no_token_past_the_end_is_sent_or_counted(quantized):
     with replaying(quantized, COUNT, 40):
         for count in range(1, 21):

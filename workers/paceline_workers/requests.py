@@ -54,6 +54,8 @@ class Request:
     resumed: bool = False
     """Whether an earlier target had taken it, so that it must not be turned away."""
     min_tokens: int = 0
+    bad_words: Sequence[tuple[int, ...]] = ()
+    """Runs of tokens that the output must not hold."""
     grammar: str | None = None
     """In llguidance's format."""
     grammar_prefix: Sequence[int] = ()

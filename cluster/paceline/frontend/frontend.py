@@ -132,6 +132,10 @@ class Frontend:
                 raise PacelineError(
                     f"the prediction has {len(prediction)} tokens, over the limit of {limit}"
                 )
+        bad_words: Sequence[tuple[int, ...]] = ()
+        if options.bad_words:
+            bad_words = await asyncio.to_thread(self.tokenizer.spellings, options.bad_words)
+            self.prompter.check_ids("bad_words", map(max, bad_words))
         own = options.model_copy(
             update={k: v for k, v in self._defaults.items() if k not in options.model_fields_set}
         )
@@ -153,6 +157,7 @@ class Frontend:
             stop_token_ids=ends | frozenset(options.stop_token_ids),
             cache_salt=options.cache_salt,
             min_tokens=options.min_tokens,
+            bad_words=bad_words,
             grammar=grammar,
             grammar_prefix=begun,
             reasoning_limit=self._reasoning_limit(

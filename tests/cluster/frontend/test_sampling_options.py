@@ -81,6 +81,20 @@ def test_min_tokens_and_stop_tokens(server):
     assert in_every_mode(server, min_tokens=7, **early)["token_ids"] == [64] * 8
 
 
+def test_bad_words(server, oracle):
+    tokenizer, letters = server.frontend.tokenizer, map(str, range(97, 123))
+    fields = {"max_tokens": 40, "ignore_eos": True, "logit_bias": dict.fromkeys(letters, 100)}
+    usual = server.complete(PROMPT, "off", **fields)[0]["text"]
+    words = [usual[1:4], usual[8:10], usual[20]]
+    choice = in_every_mode(server, bad_words=words, **fields)
+    assert not any(word in choice["text"] for word in words)
+    output = choice["token_ids"]
+    for place, logits in enumerate(oracle(PROMPT + output)[len(PROMPT) - 1 : -1]):
+        ranked = (logits[97:123].argsort(descending=True) + 97).tolist()
+        texts = {token: tokenizer.decode([*output[:place], token]) for token in ranked}
+        assert output[place] == next(t for t in ranked if not texts[t].endswith(tuple(words)))
+
+
 @pytest.mark.parametrize(
     ("shape", "pattern"),
     [

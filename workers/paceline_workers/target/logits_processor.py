@@ -11,6 +11,27 @@ from paceline_workers.requests import Request
 from paceline_workers.target.grammar import Grammar, Path
 
 
+class _BadWords:
+    """A word's last token is ruled out wherever its others have just been written."""
+
+    def __init__(self, words: Sequence[Path]) -> None:
+        self._endings: dict[Path, set[int]] = {}
+        for *start, last in words:
+            self._endings.setdefault(tuple(start), set()).add(last)
+        self._always = sum(1 << token for token in self._endings.pop((), ()))
+        self._lengths = set(map(len, self._endings))
+        self._recent: Path = ()
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._recent = (*self._recent, *tokens)[-max(self._lengths, default=1) :]
+
+    def after(self, path: Path) -> int:
+        """With a bit for each token."""
+        recent = self._recent + path
+        due = {token for n in self._lengths for token in self._endings.get(recent[-n:], ())}
+        return self._always | sum(1 << token for token in due)
+
+
 class LogitsProcessor:
     """A function of the output so far, so a resumed request reaches the same state."""
 
@@ -24,6 +45,7 @@ class LogitsProcessor:
         self._penalises = sampling.penalises
         self._entries = np.zeros(len(listed) + self._penalises * request.max_tokens, ENTRY)
         self._entries[: len(listed)] = listed
+        self._bad_words = _BadWords(request.bad_words) if request.bad_words else None
         self.extend(request.output)
 
     @property
@@ -37,6 +59,8 @@ class LogitsProcessor:
         for token in tokens if self._penalises else ():
             entry = self._entries[self._places.setdefault(token, len(self._places))]
             entry["token"], entry["count"] = token, entry["count"] + 1
+        if self._bad_words:
+            self._bad_words.extend(tokens)
         if self.grammar:
             self.grammar.extend([t for t in tokens if t not in self._request.stop_token_ids])
 
@@ -44,14 +68,15 @@ class LogitsProcessor:
         """Whether tokens may be ruled out in a tree of this depth."""
         request, limit = self._request, self._request.reasoning_limit
         due = limit and self._length + depth >= limit.tokens and limit.closer not in self._generated
-        return bool(self.grammar or self._length < request.min_tokens or due)
+        return bool(self.grammar or self._bad_words or self._length < request.min_tokens or due)
 
     def mask_after(self, path: Path) -> Mask | None:
         """Worked out on integers with a bit for each token."""
         request, length = self._request, self._length + len(path)
         mask = self.grammar.allowed(path) if self.grammar else None
         limit = request.reasoning_limit
-        if length >= request.min_tokens and not (limit and length >= limit.tokens):
+        banned = self._bad_words.after(path) if self._bad_words else 0
+        if length >= request.min_tokens and not (banned or (limit and length >= limit.tokens)):
             return mask
         allowed = int.from_bytes(mask, "little") if mask else (1 << self._vocab_size) - 1
         if limit and length >= limit.tokens:
@@ -60,6 +85,7 @@ class LogitsProcessor:
                 allowed = allowed & 1 << limit.closer or allowed
         if length < request.min_tokens:  # A grammar that is complete still ends.
             allowed = allowed & ~sum(1 << token for token in request.stop_token_ids) or allowed
+        allowed = allowed & ~banned or allowed
         return allowed.to_bytes(4 * mask_words(self._vocab_size), "little")
 
 

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import codecs
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,12 @@ class Tokenizer:
             [text], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)
+
+    def spellings(self, words: Iterable[str]) -> list[tuple[int, ...]]:
+        """The tokens of each, with a space before it and without."""
+        texts = {lead + word.lstrip() for word in words for lead in ("", " ")}
+        # `encode` would give both the space that SentencePiece starts a text with.
+        return sorted(set(filter(None, map(tuple, map(self.for_grammars.tokenize_str, texts)))))
 
     def render_chat(
         self,

@@ -83,6 +83,9 @@ class Common(Sampled):
     )
     stop: Stops = Field(default_factory=list)
     stop_token_ids: list[int] = Field(default_factory=list, max_length=64)
+    bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=128)]] = Field(
+        default_factory=list, max_length=1024
+    )
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
