@@ -12,12 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from paceline.loading.pairing import match_vocabularies
 from paceline_kernels.select import cpu_backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.kinds import PROPOSERS, Parts
 from paceline_workers.drafter.proposer import Context, Wanted
 from paceline_workers.link.messages import Draft, DraftReply
 from paceline_workers.models.dflash import DFlashModel
@@ -98,6 +100,14 @@ def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None, **
     target = target or tiny_target()
     checkpoint = open_drafter(str(ref), target.config, Overrides(**overrides))
     return BlockDrafter(DFlashModel(checkpoint, target, on or backend(), positions, pages))
+
+
+def small_drafter(ref, target, on=None, max_rows=256, matched=False):
+    """Unless `matched`, it also drafts the padding ids, which random models do choose."""
+    checkpoint = open_drafter(str(ref), target.config)
+    checkpoint = match_vocabularies(checkpoint, target.config) if matched else checkpoint
+    parts = Parts(checkpoint, target, on or backend(), 512, 256, None, None, True, max_rows)
+    return PROPOSERS[type(checkpoint.config)](parts)
 
 
 def wanted(drafter, features, anchor, ask, context=None):

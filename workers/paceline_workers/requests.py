@@ -83,6 +83,8 @@ class Plan:
     """Whether to wait for a late draft until the drafter counts as dead."""
     expected: int = 0
     """With prices, the drafts of an average round: the length of a chain that goes unpriced."""
+    rate: float = 0.0
+    """With prices, the batch's tokens a second, which is the price of the drafter's time."""
 
 
 @dataclass(frozen=True)

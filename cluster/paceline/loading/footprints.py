@@ -62,7 +62,9 @@ class DrafterFootprint:
         self._config, weights = checkpoint.config, checkpoint.weights
         self.stack, self._itemsize = self._config.stack, backend.dtype.itemsize
         self.weights = sizing.drafter_bytes(checkpoint, target, backend, lent)
-        self.page_bytes = MemoryPlan(self.stack, positions=0).page_bytes(self._itemsize)
+        memory = MemoryPlan(self.stack, positions=0)
+        self.page_bytes = memory.page_bytes(self._itemsize)
+        self._states = self._config.state_slots * memory.state_slot_bytes(self._itemsize)
         blocks = min(settings.max_num_seqs, _MOST_BLOCKS)
         self.block_pages = blocks * pages_for(self._config.scratch_rows)
         """For the drafts after each request's context. They count as part of its step."""
@@ -75,7 +77,7 @@ class DrafterFootprint:
         step = _step_bytes(self.stack, self._itemsize, rows, rows * self._drafted, copies=copies)
         return {
             "the drafter's weights": self.weights,
-            "the drafter's step": step + self.block_pages * self.page_bytes,
+            "the drafter's step": step + self._states + self.block_pages * self.page_bytes,
         }
 
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from paceline_workers.requests import Mode, Plan
 
@@ -57,6 +58,21 @@ class RequestStats:
     context: int = 0
 
 
+class Work(NamedTuple):
+    """What a round of every request holds."""
+
+    rows: int
+    keys: int
+    """Summed over the rows, the positions that they attend to."""
+    drafting: int = 0
+    """Requests with drafts."""
+    depths: int = 0
+    """Summed over their trees."""
+
+    def with_draft(self, context: int, first: bool, deeper: bool) -> "Work":
+        return Work(self.rows + 1, self.keys + context, self.drafting + first, self.depths + deeper)
+
+
 @dataclass(frozen=True)
 class Costs:
     steps: Mapping[int, float]
@@ -67,18 +83,23 @@ class Costs:
     """Seconds that a row adds for each position of its request's context."""
     parallel: bool = False
     """Whether the drafter can work while the target does."""
+    stepwise: bool = False
+    """Whether each depth of a draft takes `draft` again."""
 
-    def round(self, rows: int, keys: int, drafting: int) -> float:
+    def round(self, work: Work) -> float:
         """Seconds for every request to have a turn, with overlap if that is quicker."""
-        whole = self.step(rows) + keys * self.per_key + drafting * self.draft
-        return min(whole, self.overlapped(rows, keys, drafting))
+        whole = self.step(work.rows) + work.keys * self.per_key + self._drafting(work)
+        return min(whole, self.overlapped(work))
 
-    def overlapped(self, rows: int, keys: int, drafting: int) -> float:
+    def overlapped(self, work: Work) -> float:
         """Two steps of half the batch, each of which reads all the weights."""
-        if not self.parallel or drafting < 2:
+        if not self.parallel or work.drafting < 2:
             return math.inf
-        verifying = 2 * self.step(-(-rows // 2)) + keys * self.per_key
-        return _OVERLAP_MARGIN * max(verifying, drafting * self.draft)
+        verifying = 2 * self.step(-(-work.rows // 2)) + work.keys * self.per_key
+        return _OVERLAP_MARGIN * max(verifying, self._drafting(work))
+
+    def _drafting(self, work: Work) -> float:
+        return self.draft * (work.depths if self.stepwise else work.drafting)
 
     @cached_property
     def _curve(self) -> tuple[list[int], list[float]]:
@@ -109,8 +130,7 @@ def node_values(acceptance: float, branching: bool, count: int) -> list[float]:
 
 def choose_plans(costs: Costs, request_stats: Sequence[RequestStats]) -> list[Plan]:
     """Plans for the requests that share a replica, to give it the most tokens per second."""
-    counts, rate = _share_rows(costs, request_stats)
-    rows = len(request_stats) + sum(counts)
+    counts, (rows, *_), rate = _share_rows(costs, request_stats)
     plans = []
     for stats, count in zip(request_stats, counts, strict=True):
         priced = stats.speculation.mode is None and count
@@ -122,20 +142,16 @@ def choose_plans(costs: Costs, request_stats: Sequence[RequestStats]) -> list[Pl
 
 
 def overlap_pays(costs: Costs, request_stats: Sequence[RequestStats]) -> bool:
-    counts = _share_rows(costs, request_stats)[0]
-    load = len(request_stats) + sum(counts), _keys(request_stats, counts), sum(map(bool, counts))
-    return costs.overlapped(*load) == costs.round(*load)
+    work = _share_rows(costs, request_stats)[1]
+    return costs.overlapped(work) == costs.round(work)
 
 
-def _keys(request_stats: Sequence[RequestStats], counts: Sequence[int]) -> int:
-    return sum(
-        stats.context * (1 + count) for stats, count in zip(request_stats, counts, strict=True)
-    )
-
-
-def _share_rows(costs: Costs, request_stats: Sequence[RequestStats]) -> tuple[list[int], float]:
-    """The drafts for each request in an average round, and the tokens per second that they give."""
+def _share_rows(
+    costs: Costs, request_stats: Sequence[RequestStats]
+) -> tuple[list[int], Work, float]:
+    """The drafts for each request in an average round, their work, and the tokens per second."""
     counts, offers, tokens = [], [], float(len(request_stats))
+    work = Work(len(request_stats), sum(stats.context for stats in request_stats))
     for index, stats in enumerate(request_stats):
         speculation = stats.speculation
         limit = (
@@ -145,23 +161,26 @@ def _share_rows(costs: Costs, request_stats: Sequence[RequestStats]) -> tuple[li
             if speculation.budget is None
             else speculation.budget
         )
-        values = node_values(stats.acceptance, speculation.mode != "chain", limit)
         owed = limit if speculation.fixed else int(speculation.mode is not None)
         counts.append(owed)
-        tokens += sum(values[:owed])
-        offers += [(value, index) for value in values[owed:MAX_CHOSEN_BUDGET]]
+        deepest = stats.acceptance  # The value of the node that would deepen the tree.
+        for rank, value in enumerate(node_values(deepest, speculation.mode != "chain", limit)):
+            if deeper := value == deepest:
+                deepest *= stats.acceptance
+            if rank < owed:
+                work, tokens = work.with_draft(stats.context, not rank, deeper), tokens + value
+            elif rank < MAX_CHOSEN_BUDGET:
+                offers.append((value, index, deeper))
 
-    rows, drafting = len(request_stats) + sum(counts), sum(map(bool, counts))
-    keys = _keys(request_stats, counts)
-    best = (counts.copy(), tokens / costs.round(rows, keys, drafting))
-    for value, index in sorted(offers, reverse=True):
-        drafting += not counts[index]
+    best = (counts.copy(), work, tokens / costs.round(work))
+    for value, index, deeper in sorted(offers, reverse=True):
+        work = work.with_draft(request_stats[index].context, not counts[index], deeper)
         counts[index] += 1
-        rows, keys, tokens = rows + 1, keys + request_stats[index].context, tokens + value
-        rate = tokens / costs.round(rows, keys, drafting)
-        if rate > best[1]:
-            best = (counts.copy(), rate)
-        elif rate < 0.7 * best[1]:
+        tokens += value
+        rate = tokens / costs.round(work)
+        if rate > best[2]:
+            best = (counts.copy(), work, rate)
+        elif rate < 0.7 * best[2]:
             break
     return best
 
@@ -178,4 +197,4 @@ def _priced_plan(
     budget = max(count, sum(value > price for value, price in zip(easy, prices, strict=True)))
     branches_pay = budget > 1 and _DOUBTFUL_ROUND * _RUNNER_UP * miss > prices[1]
     mode: Mode = "tree" if branches_pay else "chain"
-    return Plan(mode, budget, tuple(prices[:budget]), expected=count)
+    return Plan(mode, budget, tuple(prices[:budget]), expected=count, rate=rate)

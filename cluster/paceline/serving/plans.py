@@ -96,7 +96,7 @@ class PlanFollower:
         engine, overall = self._engine, self._acceptance.estimate()
         steps, remote = lower_hull(measured.steps), self._drafter_is_remote()
         return Load(
-            Costs(steps, engine.draft_seconds, measured.per_key, remote),
+            Costs(steps, engine.draft_seconds, measured.per_key, remote, engine.drafting.stepwise),
             {request_id: each.stats(overall) for request_id, each in self._requests.items()},
             engine.scheduler.max_running,
             overall,

@@ -320,7 +320,10 @@ def test_convert_says_what_llama_cpp_says_in_its_words(tmp_path, name):
     theirs = gguf.GGUFReader(GOLDEN / f"gguf/llamacpp_{name}.gguf")
     folder = "speculators_dspark_legacy" if "d2t" in name else f"zlab_{name}"
     write_gguf(
-        tmp_path / "out.gguf", open_block_drafter(str(GOLDEN / "drafters" / folder), None), "", "bf16"
+        tmp_path / "out.gguf",
+        open_block_drafter(str(GOLDEN / "drafters" / folder), None),
+        "",
+        "bf16",
     )
     ours = gguf.GGUFReader(tmp_path / "out.gguf")
     assert {t.name: list(t.shape) for t in ours.tensors} == {
@@ -361,7 +364,9 @@ def test_a_head_from_a_side_file(tmp_path, suffix):
 
 
 def test_a_drafter_of_format_version_1_opens_whole():
-    checkpoint = open_block_drafter(str(ROOT / "cluster/paceline/data/smollm2-135m-instruct.gguf"), None)
+    checkpoint = open_block_drafter(
+        str(ROOT / "cluster/paceline/data/smollm2-135m-instruct.gguf"), None
+    )
     config = checkpoint.config
     assert checkpoint.format == "Paceline GGUF 1"
     assert (config.taps, config.first_row, masks(config)) == (

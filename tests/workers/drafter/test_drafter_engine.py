@@ -77,7 +77,7 @@ def test_lookup_adds_to_a_learned_drafter():
 
 
 def test_a_tree_grows_only_while_its_nodes_are_worth_their_rows():
-    def source(path, min_chance):
+    def source(path, reach, price):
         return Guesses([1, 2], [0.6, 0.3])
 
     def grow(*prices):

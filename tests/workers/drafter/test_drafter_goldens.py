@@ -85,7 +85,7 @@ def test_ddtree_shapes(case):
     logits = load_file(GOLDEN / "ddtree" / "logits.safetensors")[case["logits"]]
     ranked = [Ranking(backend(), None).top_of_row(row, 0, 0, case["budget"]) for row in logits]
     draft = grow_tree(
-        lambda path, _: ranked[len(path)], Ask(True, case["budget"], len(logits), (), 0, 0)
+        lambda path, *_: ranked[len(path)], Ask(True, case["budget"], len(logits), (), 0, 0)
     )
     assert draft == (case["tokens"], case["parents"])
     if "visible" in case:

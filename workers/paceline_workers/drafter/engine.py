@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, GuessSource, Path, Text
-from paceline_workers.drafter.proposer import Context, Guesser, Proposer, Wanted
+from paceline_workers.drafter.proposer import Context, Guesser, Proposer, Sought, Wanted
 from paceline_workers.drafter.sources import SOURCES
 from paceline_workers.drafter.sources.prediction import PredictedText
 from paceline_workers.drafter.tree import grow_tree
@@ -88,7 +88,6 @@ class DrafterEngine:
                     raise ValueError("an ask has no anchor")
                 accepted.asks[update.request_id] = state, update.ask
             if self._contexts:
-                context.keys.cover(context.tokens[context.keys.covered :])
                 if update.reuse:
                     accepted.reused[update.request_id] = self._contexts.reuse(context, update.reuse)
                 accepted.additions.append((context, update.rows))
@@ -98,10 +97,7 @@ class DrafterEngine:
     def answer(self, messages: Sequence[Accepted]) -> list[DraftReply]:
         """One call of the proposer serves them all."""
         began, asks = time.perf_counter(), dict(each for m in messages for each in m.asks.values())
-        proposed = self._propose(messages, asks)
-        drafts = {
-            state: self._draft(state, proposed.get(state), ask) for state, ask in asks.items()
-        }
+        drafts = self._drafts(asks, self._propose(messages, asks))
         seconds = time.perf_counter() - began
         self.busy_seconds += seconds
         return [
@@ -110,6 +106,7 @@ class DrafterEngine:
                 {key: drafts[s] for key, (s, _) in m.asks.items()},
                 m.reused,
                 seconds,
+                bool(self.proposer and self.proposer.stepwise),
             )
             for m in messages
         ]
@@ -143,16 +140,33 @@ class DrafterEngine:
         proposed = self.proposer.propose([*wanted.values()], futures) if wanted else ()
         return dict(zip(wanted, proposed, strict=True))
 
-    def _draft(self, state: _State, proposed: Guesser | Draft | None, ask: Ask) -> Draft:
-        if isinstance(proposed, Draft):
-            return proposed
-        guesser, calibration = proposed, self._sampled if ask.temperature else self._greedy
+    def _drafts(
+        self, asks: dict[_State, Ask], proposed: dict[_State, Guesser | Draft]
+    ) -> dict[_State, Draft]:
+        """A tree is grown again whenever the proposer has scored more of it."""
+        drafts = {state: each for state, each in proposed.items() if isinstance(each, Draft)}
+        states = {each: state for state, each in proposed.items() if not isinstance(each, Draft)}
+        for state in asks.keys() - proposed.keys():
+            drafts[state] = self._grow(state, None, asks[state])[0]
+        growing: Collection[Guesser] = states
+        while growing and self.proposer:
+            trees: dict[Guesser, Sought] = {}
+            for guesser in growing:
+                state = states[guesser]
+                drafts[state], trees[guesser] = self._grow(state, guesser, asks[state])
+            growing = self.proposer.deepen(trees)
+        return drafts
 
-        def guesses(path: Path, min_chance: float) -> Guesses:
+    def _grow(self, state: _State, guesser: Guesser | None, ask: Ask) -> tuple[Draft, Sought]:
+        calibration = self._sampled if ask.temperature else self._greedy
+        sought: dict[Path, float] = {}
+
+        def guesses(path: Path, reach: float, price: float) -> Guesses:
             confidence = guesser.confidence(path) if guesser and ask.prices else None
-            hopeful = guesser and (confidence or 1) >= min_chance
+            hopeful = guesser and (confidence or 1) * reach >= price
             learned = guesser.guesses(path) if guesser and hopeful else NO_GUESSES
             found = state.with_sources(path, ask, learned)
+            sought[path] = (reach - price) * (1 - sum(found.chances[:1]))
             # Only prices make more of a chance than its rank.
             if not (ask.prices and found.tokens):
                 return found
@@ -162,7 +176,7 @@ class DrafterEngine:
             state.pending_guesses[path] = calibration, seen, found.tokens[0]
             return calibration.apply(found, seen)
 
-        return grow_tree(guesses, ask)
+        return grow_tree(guesses, ask), sought
 
     def _settle(self, state: _State, tokens: list[int]) -> None:
         for depth, token in enumerate(tokens):
@@ -174,9 +188,12 @@ class DrafterEngine:
 
     def _check_features(self, request: DraftRequest) -> None:
         counts = [update.rows for update in request.updates]
-        if self._contexts and (any(counts) or request.features is not None):
+        if min(counts, default=0) < 0:
+            raise ValueError("an update has a negative number of rows")
+        width = self._contexts.feature_width if self._contexts else 0
+        if width and (any(counts) or request.features is not None):
             shape = None if request.features is None else request.features.shape
-            if shape != (sum(counts), self._contexts.feature_width) or min(counts) < 0:
+            if shape != (sum(counts), width):
                 raise ValueError("the features are not those of the updates")
 
     def _check_tokens(self, tokens: list[int]) -> None:
@@ -191,7 +208,7 @@ class DrafterEngine:
             and ask.max_depth > 0
             and ask.expected >= 0
             and len(ask.prices) <= ask.budget
-            and all(0 <= number < 1e30 for number in (ask.temperature, *ask.prices))
+            and all(0 <= number < 1e30 for number in (ask.temperature, ask.rate, *ask.prices))
         ):
             raise ValueError("an ask is out of range")
 

@@ -5,11 +5,17 @@ from typing import Any, NamedTuple
 
 from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters.small import SmallModelConfig
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.proposer import Proposer
+from paceline_workers.drafter.stepwise.device import DevicePasses
+from paceline_workers.drafter.stepwise.passes import Passes
+from paceline_workers.drafter.stepwise.proposer import StepwiseDrafter
 from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.models.small import SmallModel
+from paceline_workers.models.stepwise import StepwiseModel
 
 
 class Parts(NamedTuple):
@@ -36,6 +42,18 @@ def _block(parts: Parts) -> Proposer:
     return BlockDrafter(model)
 
 
+def stepwise(model: StepwiseModel, parts: Parts, state_slots: int = 0) -> Proposer:
+    if parts.backend.asynchronous:
+        return StepwiseDrafter(DevicePasses(model, parts.max_rows, parts.graphs), state_slots)
+    return StepwiseDrafter(Passes(model, parts.max_rows), state_slots)
+
+
+def _small(parts: Parts) -> Proposer:
+    model = SmallModel(parts.checkpoint, parts.backend, parts.positions, parts.pages)
+    return stepwise(model, parts, parts.checkpoint.config.state_slots)
+
+
 PROPOSERS: dict[type[DrafterConfig], Callable[[Parts], Proposer]] = {
     BlockConfig: _block,
+    SmallModelConfig: _small,
 }

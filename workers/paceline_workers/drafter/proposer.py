@@ -1,6 +1,6 @@
 """What the drafter engine needs of a draft model, of whatever kind. Every call takes a batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,9 @@ from paceline_workers.prefixes import PrefixKeys
 
 MIN_GUESSES = 8
 """Kept for each node even in a chain, since lookup may promote a lower one."""
+
+Sought = Mapping[Path, float]
+"""The nodes that a tree wanted guesses after, best first, with the most tokens that those add."""
 
 
 @dataclass(eq=False)
@@ -76,22 +79,28 @@ class Contexts(Protocol):
         """Start a new context from up to `limit` cached positions. Returns its length."""
 
     def extend(self, additions: Sequence[tuple[Context, int]], pieces: Sequence[Tensor]) -> None:
-        """Each context has new tokens, and gets its number of the pieces' rows of features."""
+        """Each context gets so many positions. Any features for them are in the pieces."""
 
     def release(self, context: Context) -> None: ...
 
 
 class Proposer(Protocol):
+    stepwise: bool
+    """Whether each depth of a tree costs a pass."""
+
     @property
     def contexts(self) -> Contexts: ...
 
     def propose(
         self, requests: Sequence[Wanted], futures: FutureTokens | None = None
     ) -> Sequence[Guesser | Draft]:
-        """Guesses for each request. A model that scores a depth at a time uses `beam.search`.
+        """Guesses for each request.
 
         Given `futures`, all want chains, and it may leave them there and return their drafts.
         """
+
+    def deepen(self, trees: Mapping[Guesser, Sought]) -> Collection[Guesser]:
+        """Score more of what was sought, if that pays. Returns the guessers that now know more."""
 
     def warm_up(self) -> None:
         """Do now what would otherwise delay the first drafts."""

@@ -6,8 +6,8 @@ from heapq import heappop, heappush
 from paceline_workers.drafter.guesses import Guesses, Path
 from paceline_workers.link.messages import Ask, Draft
 
-Source = Callable[[Path, float], Guesses]
-"""Any guess below the given chance goes unused."""
+Source = Callable[[Path, float, float], Guesses]
+"""Given a node's path and reach, and the price that a child's reach must meet."""
 
 
 def grow_tree(source: Source, ask: Ask) -> Draft:
@@ -24,7 +24,7 @@ def grow_tree(source: Source, ask: Ask) -> Draft:
     ranks: tuple[int, ...] = ()
     for price in ask.prices or [0.0] * ask.budget:
         if len(ranks) < ask.max_depth and reaches[-1] >= price:
-            offer(len(paths) - 1, ranks, 0, source(paths[-1], price and price / reaches[-1]))
+            offer(len(paths) - 1, ranks, 0, source(paths[-1], reaches[-1], price))
         if not frontier or -frontier[0][0] < price:
             break
         cost, ranks, parent, guesses = heappop(frontier)

@@ -31,6 +31,8 @@ class Ask(NamedTuple):
     """With the temperature, lets the drafter add the noise that the target will add."""
     expected: int = 0
     """The length of a chain that stays on the device, and so cannot be priced. 0 is in full."""
+    rate: float = 0.0
+    """The tokens that the target would make in a second of waiting. At 0, time is free."""
 
 
 class Update(NamedTuple):
@@ -40,7 +42,7 @@ class Update(NamedTuple):
     tokens: list[int]
     """With an `ask`, these end at the anchor."""
     rows: int
-    """Of the message's features, for the next positions. With an `ask`, up to the anchor's."""
+    """Its next positions, and its rows of any features. With an `ask`, up to the anchor's."""
     ask: Ask | None
     reuse: int = 0
     """In a first update: take up to this many positions from the prefix cache, and say how many."""
@@ -75,6 +77,8 @@ class DraftReply(NamedTuple):
     drafts: dict[str, Draft]
     reused: dict[str, int] = {}  # noqa: RUF012 - never changed
     seconds: float = 0.0
+    stepwise: bool = False
+    """Whether each depth of a draft costs the drafter a pass."""
 
 
 class Link(Protocol):

@@ -22,7 +22,6 @@ class SmallModel:
         backend: Backend,
         positions: int,
         pages: int,
-        state_slots: int = 1,
     ) -> None:
         config = checkpoint.config
         self.backend, self.pages, self.state_width = backend, pages, config.stack.hidden_size
@@ -37,15 +36,15 @@ class SmallModel:
         self.token_ids = None if drafted is None else drafted.to(backend.device)
 
         own = TargetCheckpoint(config.own, checkpoint.weights)
-        self.model = TargetModel(
-            own, backend, self.positions, pages, state_slots=state_slots, token_ids=drafted
+        self._model = TargetModel(
+            own, backend, self.positions, pages, (), config.state_slots, None, drafted, rings=False
         )
 
     def project(self, features: Tensor) -> Tensor:
         return features
 
     def forward(self, tokens: Tensor, states: Tensor, layout: Layout) -> Tensor:
-        return self.model.forward(self._own_ids.index_select(0, tokens), layout)[0]
+        return self._model.forward(self._own_ids.index_select(0, tokens), layout)[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.model.logits(states)
+        return self._model.logits(states)

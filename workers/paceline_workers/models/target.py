@@ -37,12 +37,16 @@ class TargetModel:
         state_slots: int = 1,
         group: Collective | None = None,
         token_ids: Tensor | None = None,
+        rings: bool = True,
     ) -> None:
-        """With a `group`, the checkpoint is this rank's shard. `token_ids` reduce the head."""
+        """With a `group`, the checkpoint is this rank's shard.
+
+        As a drafter it may have logits for `token_ids` alone, and pages in place of `rings`.
+        """
         config = checkpoint.config
         self.config, self.backend, self.taps = config, backend, taps
         self.positions, self.pages, self.state_slots = positions, pages, state_slots
-        self.memory = MemoryPlan(config.stack, positions)
+        self.memory = MemoryPlan(config.stack, positions if rings else 0)
         self._group, self._ring_pages = group, self.memory.ring_pages
         self.cache = self._new_cache(pages, sliding=False)
         self.rings = self._new_cache(state_slots * self._ring_pages, sliding=True)

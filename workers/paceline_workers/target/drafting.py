@@ -31,6 +31,11 @@ class Drafting:
     def drafter_seconds(self) -> float:
         return max((peer.seconds for peer in self._peers.values()), default=0.0)
 
+    @property
+    def stepwise(self) -> bool:
+        """Whether a deeper draft takes longer."""
+        return any(peer.stepwise for peer in self._peers.values())
+
     def attach(self, sequence: Sequence, link: Link) -> None:
         """Draft for a sequence over this link from now on. A new drafter starts from nothing."""
         peer = self._peers.setdefault(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from paceline_kernels.layout import tree_of
 from paceline_kernels.noise import noise_key
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.paging import PagePool
@@ -57,7 +58,7 @@ class TargetEngine:
         self.drafting = Drafting(self.features, model.config.vocab_size, verifier.futures)
         self.sequences: dict[str, Sequence] = {}
         self.draft_seconds = 0.0
-        """A running mean of the time that one draft keeps the engine waiting."""
+        """A running mean of the time that one draft, or each depth of one, keeps it waiting."""
         self._forward_seconds = self._drafted_at = 0.0
 
     def add(
@@ -178,8 +179,15 @@ class TargetEngine:
                 for ahead in range(_NOISE_AHEAD):
                     noise_key(sampling.seed, len(sequence.tokens) + ahead)
 
-    def _time_drafts(self, rounds: abc.Iterable[Sequence], waited: float, timeout: float) -> None:
-        if wanted := sum(sequence.plan.mode != "off" for sequence in rounds):
+    def _time_drafts(
+        self, drafts: Mapping[Sequence, Draft | None], waited: float, timeout: float
+    ) -> None:
+        stepwise = self.drafting.stepwise
+        if wanted := sum(
+            max(1, *tree_of(draft.parents).depths) if stepwise and draft else 1
+            for sequence, draft in drafts.items()
+            if sequence.plan.mode != "off"
+        ):
             # Overlap hides the wait, but the router needs to know what it would be.
             hidden = self.drafting.drafter_seconds if self.drafting.overlap else 0
             seconds = min(max(waited, hidden), timeout) / wanted

@@ -22,6 +22,7 @@ from paceline_workers.target.tally import Tally
 DEAD_AFTER_SECONDS = 5.0
 # The features in one message, so that a long prompt goes in pieces and stalls nobody's drafts.
 PIECE_BYTES, PIECE_ROWS = 32 * 2**20, 512
+PIECE_TOKENS = 256  # Without features, for a drafter that is a whole model.
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Peer:
         """Whether the unanswered message has already kept a request in `auto` waiting."""
         self.seconds = 0.0
         """What the drafter took over its last answer."""
+        self.stepwise = True
+        """What it last said of itself. Until then, it may be the kind that needs most care."""
         self._round, self._tally = 0, tally
         self._sent_at: float | None = None
 
@@ -83,7 +86,8 @@ class Peer:
     def send(self, asking: list[Sequence], feeding: list[Sequence]) -> None:
         """One message, if there is anything to say. Those nearest to being up to date go first."""
         row_bytes, updates, spans = self._features.row_bytes, [], []
-        room = max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes)) if row_bytes else 2**30
+        room = PIECE_TOKENS if self.stepwise else 2**30
+        room = max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes)) if row_bytes else room
         lags = {s: max(0, s.cached - self.sequences[s].features) for s in (*asking, *feeding)}
         if sum(lags.values()) > room:  # Otherwise the batch's order keeps their rows together.
             asking = sorted(asking, key=lags.__getitem__)
@@ -98,7 +102,7 @@ class Peer:
                 room -= 0 if free else update.rows
         if updates or self.released:
             self._round, self._sent_at = self._round + 1, time.monotonic()
-            features = self._features.read(spans, on_host=not self.link.local)
+            features = self._features.read(spans if row_bytes else (), on_host=not self.link.local)
             parts = self.released, updates, features, self._futures, self._finished
             self.link.send(DraftRequest(self._round, *parts))
             self.released, self._finished = [], []
@@ -123,17 +127,17 @@ class Peer:
 
     def _update(self, sequence: Sequence, rows: int, asking: bool) -> Update:
         sent, plan, request = self.sequences[sequence], sequence.plan, sequence.request
-        wanted = bool(self._features.row_bytes)
+        caches = self._features.row_bytes or self.stepwise
         # After a prefix hit, first learn how much of it the drafter has too.
-        reuse = sequence.reused if wanted and not sent.tokens else 0
+        reuse = sequence.reused if caches and not sent.tokens else 0
         end, ask = sent.features + (0 if reuse else rows), None
         if asking and end == sequence.cached:
             limits = plan.mode == "tree", plan.budget, sequence.max_depth, plan.prices
-            sampling = request.sampling
-            ask = Ask(*limits, sampling.temperature, sampling.seed % 2**64, plan.expected)
+            noise = request.sampling.temperature, request.sampling.seed % 2**64
+            ask = Ask(*limits, *noise, plan.expected, plan.rate)
             sent.asked = len(sequence.tokens), ask
         tokens = sequence.tokens[sent.tokens :]
-        update = Update(sequence.id, tokens, wanted * (end - sent.features), ask, reuse)
+        update = Update(sequence.id, tokens, end - sent.features, ask, reuse)
         if not sent.tokens:
             update = update._replace(
                 cache_salt=request.cache_salt,
@@ -145,6 +149,7 @@ class Peer:
 
     def _take(self, reply: DraftReply) -> None:
         self._sent_at, self.late, self.seconds = None, False, reply.seconds
+        self.stepwise = reply.stepwise
         for sequence, progress in self.sequences.items():
             if progress.tokens and not progress.features:
                 progress.features = min(max(reply.reused.get(sequence.id, 0), 0), sequence.reused)

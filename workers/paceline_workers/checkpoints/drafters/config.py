@@ -45,6 +45,11 @@ class DrafterConfig(Description):
         """The most that drafting puts in the cache after a request's context."""
         return STEPWISE_ROWS
 
+    @property
+    def state_slots(self) -> int:
+        """With recurrent layers, the most requests that it drafts for. Each takes megabytes."""
+        return 16 if len(self.stack.attentions) < len(self.stack.layers) else 0
+
 
 class BlockConfig(DrafterConfig):
     block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)

@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from paceline_kernels.layout import PAGE_SIZE, Segment, chain
+from paceline_kernels.layout import Segment, chain
 from paceline_kernels.transfers import upload
+from paceline_workers.drafter.contexts import PagedContexts
 from paceline_workers.drafter.proposer import Context
 from paceline_workers.models.dflash import DFlashModel
-from paceline_workers.paging import PagePool
 
 
-class ContextCache:
+class ContextCache(PagedContexts):
     def __init__(
         self, model: DFlashModel, store: Callable[[Tensor, Sequence[Segment]], None]
     ) -> None:
-        self.pool, self.vocab_size = PagePool(model.pages), model.config.vocab_size
+        super().__init__(model.pages, model.positions)
+        self.vocab_size = model.config.vocab_size
         self.feature_width = len(model.config.taps) * model.config.stack.hidden_size
         self._model, self._store = model, store
 
@@ -25,10 +26,7 @@ class ContextCache:
         segments, stored, first, model = [], [], 0, self._model
         for context, rows in additions:
             start, needed = context.length, context.length + rows + model.config.block_size
-            context.whole &= needed <= model.positions
-            if not (context.whole and self.pool.grow(context.pages, needed)):
-                self.release(context)
-            elif rows:
+            if self._reserve(context, needed, needed) and rows:
                 segments.append(Segment(context.pages, start, chain(rows)))
                 stored.append((context, slice(first, first + rows)))
                 context.length += rows
@@ -41,17 +39,4 @@ class ContextCache:
             features = torch.cat([features[rows] for _, rows in stored])
         self._store(features, segments)
         for (context, _), segment in zip(stored, segments, strict=True):
-            whole = min(context.length // PAGE_SIZE, len(context.keys))
-            if pages := range(segment.cached // PAGE_SIZE, whole):
-                self.pool.publish(context.pages, context.keys, pages)
-
-    def reuse(self, context: Context, limit: int) -> int:
-        if context.whole and not context.pages:
-            keys = context.keys[: max(limit, 0) // PAGE_SIZE]
-            self.pool.share(context.pages, keys[: self.pool.known(keys)])
-            context.length = len(context.pages) * PAGE_SIZE
-        return context.length
-
-    def release(self, context: Context) -> None:
-        self.pool.release(context.pages)
-        context.whole = False
+            self._publish(context, segment.cached, context.length)

@@ -1,6 +1,6 @@
 """Drafting with a block model, where the host scores each node as the tree reaches it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline_kernels.layout import Layout, Segment
 from paceline_workers.drafter.block.context import ContextCache
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, Path
-from paceline_workers.drafter.proposer import Guesser, Wanted
+from paceline_workers.drafter.proposer import Guesser, Sought, Wanted
 from paceline_workers.drafter.ranking import Ranking
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import Draft
@@ -17,6 +17,8 @@ from paceline_workers.models.heads import Head, Node
 
 
 class BlockDrafter:
+    stepwise = False
+
     def __init__(self, model: DFlashModel) -> None:
         self.model, self.contexts = model, ContextCache(model, self._store)
         self.ranking = Ranking(model.backend, model.token_ids)
@@ -39,6 +41,9 @@ class BlockDrafter:
         hidden = hidden[:, config.first_row : config.first_row + depth].contiguous()
         logits = self.model.base_logits(hidden.flatten(0, 1)).unflatten(0, (-1, depth))
         return [Block(self, *each) for each in zip(requests, hidden, logits, strict=True)]
+
+    def deepen(self, trees: Mapping[Guesser, Sought]) -> Collection[Guesser]:
+        return ()
 
     def _store(self, features: Tensor, segments: Sequence[Segment]) -> None:
         self.model.extend_context(features, Layout(segments, self.model.backend.device))

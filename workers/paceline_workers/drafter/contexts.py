@@ -1,0 +1,40 @@
+"""What every kind of drafter's cache does with its pages."""
+
+from collections.abc import Sequence
+
+from paceline_kernels.layout import PAGE_SIZE
+from paceline_workers.drafter.proposer import Context
+from paceline_workers.paging import PagePool
+
+
+class PagedContexts:
+    def __init__(self, pages: int, positions: int) -> None:
+        self.pool, self._positions = PagePool(pages), positions
+
+    def reuse(self, context: Context, limit: int) -> int:
+        if context.whole and not context.pages:
+            keys = self._keys(context, max(limit, 0) // PAGE_SIZE)
+            self.pool.share(context.pages, keys[: self.pool.known(keys)])
+            context.length = len(context.pages) * PAGE_SIZE
+        return context.length
+
+    def release(self, context: Context) -> None:
+        self.pool.release(context.pages)
+        context.whole = False
+
+    def _reserve(self, context: Context, positions: int, slots: int) -> bool:
+        """A context that does not fit is released."""
+        fits = context.whole and positions <= self._positions
+        if not (fits and self.pool.grow(context.pages, slots)):
+            self.release(context)
+        return context.whole
+
+    def _publish(self, context: Context, start: int, end: int) -> None:
+        """The slots from `start` to `end` have just been written for good."""
+        if (first := start // PAGE_SIZE) < end // PAGE_SIZE:
+            keys = self._keys(context, end // PAGE_SIZE)
+            self.pool.publish(context.pages, keys, range(first, len(keys)))
+
+    def _keys(self, context: Context, pages: int) -> Sequence[bytes]:
+        """Of its first pages, as far as its tokens name them."""
+        return context.keys.cover(context.tokens[context.keys.covered :])[:pages]
