@@ -107,7 +107,7 @@ def test_the_beam_grows_the_trees_that_the_host_does(case, graphs):
             for n, ask in enumerate(asks)
         ]
         sources = [
-            lambda path, _, each=each: each.guesses(path) for each in drafter.propose(requests)
+            lambda path, *_, each=each: each.guesses(path) for each in drafter.propose(requests)
         ]
         trees.append(list(map(grow_tree, sources, asks)))
     assert trees[0] == trees[1]
