@@ -9,7 +9,7 @@ from paceline_workers.checkpoints.stack import MLP_PARTS
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
-DRAFTER_ARCHITECTURES = ("dflash", "qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
+_DRAFTERS = ("dflash", "qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft", "eagle3")
 ROPE_DIVISORS = "rope_freqs.weight"
 
 # Theirs to ours. A # stands for a number, and a name without its `.weight` also covers `.bias`.
@@ -38,6 +38,12 @@ YARN = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "paceline.rope.truncate",
 }
+
+
+def holds_drafter(file: GgufFile) -> bool:
+    """An MTP head in a file of its own has its target's architecture, but none of the layers."""
+    alone = "nextn_predict_layers" in file and "blk.0.attn_norm.weight" not in file.tensors()
+    return alone or file.architecture in _DRAFTERS
 
 
 def translate(name: str, table: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ from paceline_workers.checkpoints.drafters.small import as_drafter
 from paceline_workers.checkpoints.files import read_json
 from paceline_workers.checkpoints.formats import Maker
 from paceline_workers.checkpoints.gguf_file import GgufFile
-from paceline_workers.checkpoints.gguf_names import DRAFTER_ARCHITECTURES
+from paceline_workers.checkpoints.gguf_names import holds_drafter
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.overrides import Overrides
@@ -41,7 +41,7 @@ _SIDE_FILE = "dflash_aux_heads.pt"
 def is_drafter(path: Path) -> bool:
     if path.is_dir():
         return folder_format(read_json(path / "config.json")) is not None
-    return GgufFile(path).architecture in DRAFTER_ARCHITECTURES
+    return holds_drafter(GgufFile(path))
 
 
 def open_drafter(

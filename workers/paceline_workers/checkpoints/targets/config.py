@@ -19,6 +19,8 @@ class TargetConfig:
     head: str
     """The name of the output matrix, which may be the embedding."""
     end_token_ids: frozenset[int]
+    has_mtp_head: bool = False
+    """Whether `--drafter mtp` finds one: by the tensors, or where those were not read, the keys."""
 
     def shapes(self) -> Shapes:
         table = (self.vocab_size, self.stack.hidden_size)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import config_file, read_json
@@ -19,10 +19,13 @@ from paceline_workers.checkpoints.targets.config import (
     not_a_target,
 )
 from paceline_workers.checkpoints.targets.families import FAMILIES, Family
+from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
+MTP_PREFIX = "mtp."
+
 _NAMES = {  # As a family's `folder_names`, and after them.
-    r"^(model\.)?(visual|mtp)\.|\.rotary_emb\.inv_freq$": None,
+    r"^(model\.)?visual\.|\.rotary_emb\.inv_freq$": None,
     r"^model\.(language_model\.)?": "",
     r"\.experts\.(gate_up|down)_proj$": r"\g<0>.weight",
 }
@@ -33,9 +36,10 @@ class _Model(Description):
     text_config: dict[str, Any] = {}  # noqa: RUF012 - Pydantic copies defaults
 
 
-class _Vocabulary(Description):
+class _Heads(Description):
     vocab_size: PositiveInt
     tie_word_embeddings: bool = False
+    mtp_num_hidden_layers: NonNegativeInt = 0
 
 
 class _EndTokens(Description):
@@ -58,26 +62,39 @@ def _describe(folder: Path) -> tuple[TargetConfig, Family]:
             f"Use a model of one of these: {', '.join(FAMILIES)}"
         )
     config = model.text_config | {k: v for k, v in top.items() if k not in model.text_config}
-    vocabulary = parse(_Vocabulary, config, source)
+    heads = parse(_Heads, config, source)
     ends: set[int] = set()
     places = (source, top), (source, config), (generation, read_json(generation, required=False))
     for path, values in places:
         ids = parse(_EndTokens, values, path).eos_token_id
         ends.update([ids] if isinstance(ids, int) else ids)
-    head = head_name(vocabulary.tie_word_embeddings or top.get("tie_word_embeddings") is True)
-    family, size = FAMILIES[architecture](config, source), vocabulary.vocab_size
-    return TargetConfig(folder, architecture, family.stack, size, head, frozenset(ends)), family
+    head = head_name(heads.tie_word_embeddings or top.get("tie_word_embeddings") is True)
+    family = FAMILIES[architecture](config, source)
+    stack, size, mtp = (
+        family.stack,
+        heads.vocab_size,
+        family.mtp and heads.mtp_num_hidden_layers > 0,
+    )
+    return TargetConfig(folder, architecture, stack, size, head, frozenset(ends), mtp), family
 
 
 def read(folder: Path) -> TargetCheckpoint:
+    config, family, weights = read_tensors(folder)
+    weights.rename(lambda name: None if name.startswith(MTP_PREFIX) else name)
+    family.convert_folder(weights)
+    return TargetCheckpoint(config, weights)
+
+
+def read_tensors(folder: Path) -> tuple[TargetConfig, Family, Weights]:
+    """Renamed but not yet converted, and with those of any MTP head."""
     (config, family), source = _describe(folder), folder / "config.json"
     weights = open_safetensors(folder, read_quantization(read_json(source), source))
     weights.spell = lambda name: name if name == HEAD else f"model.{name}"
     weights.rename(lambda name: _our_name(name, family))
     if HEAD in weights:  # As for transformers, it wins over a config that calls it tied.
         config = replace(config, head=HEAD)
-    family.convert_folder(weights)
-    return TargetCheckpoint(config, weights)
+    mtp = family.mtp and f"{MTP_PREFIX}fc.weight" in weights
+    return replace(config, has_mtp_head=mtp), family, weights
 
 
 def read_format(folder: Path) -> str:

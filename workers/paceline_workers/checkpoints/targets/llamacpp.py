@@ -29,20 +29,28 @@ _TENSORS = gguf_names.TENSORS | {
 
 def read(path: Path) -> TargetCheckpoint:
     file = GgufFile(path)
-    if file.architecture in gguf_names.DRAFTER_ARCHITECTURES:
+    if gguf_names.holds_drafter(file):
         raise not_a_target(file.path)
+    config, family, weights = read_tensors(file)
+    _drop_blocks(weights, range(len(config.stack.layers), file.require("block_count", int)))
+    family.convert_gguf(weights)
+    return TargetCheckpoint(config, weights)
+
+
+def read_tensors(file: GgufFile) -> tuple[TargetConfig, Family, Weights]:
+    """Renamed but not yet converted, and with those of any MTP head."""
     architecture = _model_type(file)
     kind = FAMILIES[architecture]
     weights = gguf_names.read_weights(file, {**_TENSORS, **kind.gguf_names})
     biased = "layers.0.self_attn.o_proj.bias" in weights
     family = kind(_read_keys(file, kind) | {"attention_bias": biased}, file.path)
     stack = family.stack
-    _drop_blocks(weights, range(len(stack.layers), file.require("block_count", int)))
-    family.convert_gguf(weights)
-    ends = (file.get(f"tokenizer.ggml.{name}_token_id", int, -1) for name in ("eos", "eot", "eom"))
+    mtp = kind.mtp and f"blk.{len(stack.layers)}.nextn.eh_proj.weight" in weights
+    ids = (file.get(f"tokenizer.ggml.{name}_token_id", int, -1) for name in ("eos", "eot", "eom"))
+    ends = frozenset(ids) - {-1}
     vocab_size, head = weights.size(EMBEDDING, 0), head_name(tied=HEAD not in weights)
-    config = TargetConfig(file.path, architecture, stack, vocab_size, head, frozenset(ends) - {-1})
-    return TargetCheckpoint(config, weights)
+    config = TargetConfig(file.path, architecture, stack, vocab_size, head, ends, mtp)
+    return config, family, weights
 
 
 def _model_type(file: GgufFile) -> str:
@@ -65,7 +73,7 @@ def _read_keys(file: GgufFile, family: type[Family]) -> dict[str, Any]:
     )
     config = gguf_names.read_backbone(file, count)
     config["num_attention_heads_per_layer"] = heads
-    # The last blocks may be for multi-token prediction, which is not run.
+    # The last blocks may be an MTP head, which is a drafter.
     config["num_hidden_layers"] -= file.get("nextn_predict_layers", int, 0)
     layers = range(min(config["num_hidden_layers"], MAX_LAYERS))
     if family.experts is not None:

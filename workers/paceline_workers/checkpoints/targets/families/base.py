@@ -59,6 +59,8 @@ class Family:
     """Likewise for `Experts`. None in a dense family."""
     end_tokens: ClassVar[tuple[str, ...]] = ()
     """These end a turn, whether or not the checkpoint lists them."""
+    mtp: ClassVar[bool] = False
+    """Whether its checkpoints may hold an MTP head of the kind that `drafters/mtp.py` reads."""
     merges: ClassVar[Merges] = MERGES
     folder_names: ClassVar[Mapping[str, str | None]] = {}
     """Patterns in a folder's tensor names, and what replaces them. None drops the tensor."""

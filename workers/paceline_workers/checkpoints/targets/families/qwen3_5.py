@@ -30,6 +30,7 @@ class Dense(Family):
     defaults = {"partial_rotary_factor": 0.25, "full_attention_interval": 4}
     attention = {"qk_norm": True, "gate": "sigmoid"}
     end_tokens = Qwen3.end_tokens
+    mtp = True
     merges = MERGES | {
         "linear_attn.in_proj_qkvz": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
         "linear_attn.in_proj_ba": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
