@@ -32,6 +32,7 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 GOLDEN = DATA / "golden"
 TARGETS = DATA / "golden-targets"
+STEPWISE = DATA / "stepwise"
 TINY = str(GOLDEN / "target")
 DSPARK = str(GOLDEN / "drafters" / "deepspec_dspark")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -49,6 +50,11 @@ AttentionBackend = Literal["auto", "triton", "flash"]
 Placement = Literal["auto", "split", "colocated"]
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")]
 Label = Annotated[str, Field(pattern=r"^[\w./-]+=[\w.-]+$")]
+Taps = Annotated[
+    str,
+    Field(pattern=r"^[0-9]{1,4}(, ?[0-9]{1,4}){0,63}$"),
+    BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list | tuple) else v),
+]
 
 
 class Settings(BaseModel):
@@ -104,6 +110,11 @@ class Settings(BaseModel):
     )
     drafter_window: int | None = Field(
         None, ge=1, lt=2**30, description="Override the drafter's sliding window, or give it one."
+    )
+    drafter_taps: Taps | None = Field(
+        None,
+        description="Override the target's layers whose inputs the drafter reads, counted from 0, "
+        "as in 2,16,29.",
     )
     dtype: DType = Field(
         "auto",
@@ -305,7 +316,9 @@ class Settings(BaseModel):
 
     @property
     def overrides(self) -> Overrides:
-        return Overrides(*(getattr(self, name) for name in DRAFTER_OVERRIDES))
+        given = Overrides(*(getattr(self, name) for name in DRAFTER_OVERRIDES))
+        taps = tuple(map(int, self.drafter_taps.split(","))) if self.drafter_taps else None
+        return given._replace(taps=taps)
 
     @property
     def may_colocate(self) -> bool:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 @with_settings(*DRAFTER_OVERRIDES, model=False)
 def convert(
     settings: Settings,
-    source: Annotated[str, typer.Argument(help="A drafter: a hub id, folder or .gguf file.")],
+    source: Annotated[str, typer.Argument(help="A block drafter: a hub id, folder or file.")],
     out: Annotated[Path, typer.Argument(help="The .gguf file to write.")],
     outtype: Annotated[
         Literal["bf16", "q8_0"], typer.Option(case_sensitive=False, help="The type of matrices.")
@@ -29,7 +29,7 @@ def convert(
     ] = None,
     target: Annotated[str | None, typer.Option(help="A model to check the pair against.")] = None,
 ) -> None:
-    """Write a drafter of any format as one GGUF file, with its heads."""
+    """Write a block drafter of any format as one GGUF file, with its heads."""
     check_gguf_output(out)
     config = open_target(target).config if target else None
     checkpoint = open_block_drafter(source, config, settings.overrides, heads)

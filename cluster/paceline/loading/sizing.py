@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from paceline_kernels.formats import FLOATS
 from paceline_kernels.reference import Backend
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
 from paceline_workers.checkpoints.drafters.small import SmallModelConfig
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stack
@@ -42,6 +42,7 @@ def drafter_bytes(
         stored
         for name, stored in weights.stored.items()
         if name.endswith(("k_proj.weight", "v_proj.weight"))
+        and isinstance(checkpoint.config, BlockConfig)
     ]
     if HEAD not in weights and HEAD not in lent:
         head = theirs[target.config.head]

@@ -118,7 +118,7 @@ def masks(config):
             "DSpark head is True.*markov_w1.weight is absent",
         ),
         (REDUCED, {}, {"d2t": ABSENT}, "lacks the tensor d2t"),
-        (REDUCED, {"speculators_model_type": "eagle3"}, {}, "eagle3 is not a drafter"),
+        (REDUCED, {"speculators_model_type": "peagle"}, {}, "peagle is not a drafter"),
         (
             GOLDEN / "gguf/llamacpp_bad_confidence_true_no_markov.gguf",
             {},

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from huggingface_hub.errors import HFValidationError
 
+from paceline_workers.checkpoints.files import read_json
 from paceline_workers.checkpoints.gguf_file import SHARD, shard_names
+from paceline_workers.checkpoints.lineage import may_be_eagle
+from paceline_workers.checkpoints.pickles import PICKLED
 from paceline_workers.checkpoints.repository import Repository, files_under
 from paceline_workers.checkpoints.safetensors_files import INDEX, MODELOPT, UNINDEXED, indexed_files
 from paceline_workers.errors import PacelineError
@@ -82,6 +85,9 @@ def _download(ref: str, weights: bool, drafter: bool) -> Path:
             repo.fetch(*(shards if weights else ()))  # Opening it names any that is missing.
             return folder
         if weights and repo.fetch(_UNSHARDED):
+            return folder
+        eagle = weights and drafter and may_be_eagle(read_json(folder / "config.json"))
+        if eagle and repo.fetch(PICKLED):
             return folder
     # Only a listing shows GGUF files, or shards that have no index.
     files = list(repo.files())

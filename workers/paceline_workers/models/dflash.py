@@ -7,9 +7,8 @@ from torch.nn import functional
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend, Embedding, Linear, Norm
 from paceline_workers.checkpoints.drafters import BlockCheckpoint
-from paceline_workers.checkpoints.drafters.checks import read_token_ids
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.models.borrowing import drafter_tables, norm_taps
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.convolution import Convolved
 from paceline_workers.models.heads import build_head
@@ -35,20 +34,9 @@ class DFlashModel:
         self.positions = min(positions + config.block_size, config.stack.max_position_embeddings)
         build = Builder(backend, weights, config.stack, self.positions)
 
-        ids = read_token_ids(checkpoint, target.config.vocab_size)
-        self.token_ids = None if ids is None else ids.to(backend.device, torch.int32)
-        """With a reduced vocabulary, the target's id for each column of the logits."""
-        if HEAD in weights:
-            self._to_logits = build.linear(["lm_head"])
-        elif to_logits and ids is None:
-            self._to_logits = to_logits
-        else:
-            borrowed = target.weights.matrix(target.config.head)
-            self._to_logits = backend.linear([borrowed if ids is None else borrowed[ids]])
-        if EMBEDDING in weights:
-            self._embed = backend.embedding(weights.matrix(EMBEDDING))
-        else:
-            self._embed = embed or backend.embedding(target.weights.matrix(EMBEDDING))
+        self._embed, self._to_logits, self.token_ids = drafter_tables(
+            build, checkpoint, target, embed, to_logits
+        )
         self.head = build_head(build, config.head, self._embed, self.token_ids)
 
         rows = build.floats("aux_hidden_norms.weight") if config.tap_norms else ()
@@ -84,10 +72,7 @@ class DFlashModel:
 
     def extend_context(self, features: Tensor, layout: Layout) -> None:
         """Cache the keys and values of context rows, which depend on their own features alone."""
-        features = self.backend.activations(features)
-        if norms := self._tap_norms:
-            taps = [tap.contiguous() for tap in features.chunk(len(norms), dim=1)]
-            features = torch.cat(list(map(self.backend.rms_norm, taps, norms)), dim=1)
+        features = norm_taps(self.backend, features, self._tap_norms)
         context = self.backend.rms_norm(self._fc(features), self._context_norm)
         for project, layer in self._context:
             layer.attention.store(project(context), layout)

@@ -3,14 +3,25 @@
 from collections import Counter
 
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline_workers.checkpoints.drafters import BlockCheckpoint, DrafterCheckpoint
+from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import read_token_ids, vocab_size_of
+from paceline_workers.checkpoints.drafters.eagle3 import Eagle3Config
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, DeltaNet, Layer, Mlp, Stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
 _WINDOWS = {"around": "on both sides", "behind": "behind each row", "anchor": "behind the anchor"}
+_EXTRAS = {  # By the fields of the drafters' configs.
+    "tap_norms": "a norm for each tap",
+    "fc_norm": "a norm for each tap",
+    "norm_before_fc": "one norm over the taps",
+    "norm_before_residual": "a norm before the residual",
+    "norm_output": "normed states between steps",
+    "context_norm": "a context norm in each layer",
+    "convolution": "convolutions",
+}
+_TABLES = {EMBEDDING: "its own embedding", HEAD: "its own output matrix"}
 
 
 def check_values(checkpoint: DrafterCheckpoint) -> None:
@@ -24,31 +35,21 @@ def check_values(checkpoint: DrafterCheckpoint) -> None:
             )
 
 
-def describe_drafter(checkpoint: BlockCheckpoint) -> dict[str, str]:
+def describe_drafter(checkpoint: DrafterCheckpoint) -> dict[str, str]:
     config, weights = checkpoint.config, checkpoint.weights
     vocabulary = f"{vocab_size_of(checkpoint) or 'as many as the target has'}"
     if "d2t" in weights:
         vocabulary += f", of which it drafts {weights.size('d2t', 0)}"
-    extras = {
-        "a norm for each tap": config.tap_norms,
-        "a context norm in each layer": config.context_norm,
-        "convolutions": config.convolution,
-        "its own embedding": EMBEDDING in weights,
-        "its own output matrix": HEAD in weights,
-    }
-    taps = ", ".join(map(str, config.taps))
+    extras = [words for name, words in _EXTRAS.items() if getattr(config, name, None)]
+    extras += [words for name, words in _TABLES.items() if name in weights]
     return {
         "Drafter": f"{weights.source} ({checkpoint.format} format)",
         "Lineage": config.lineage,
-        "Heads": str(config.head or "none"),
-        "Block": f"{config.block_size} rows, first row {config.first_row}, "
-        f"{config.num_drafts} drafts, mask id {config.mask_token_id}",
-        "Taps": f"{taps} (the residual entering these layers)"
-        if taps
-        else f"{checkpoint.num_taps}, which the file does not list",
+        **(_describe_block(config) if isinstance(config, BlockConfig) else {}),
+        "Taps": _describe_taps(checkpoint),
         "Vocabulary": vocabulary,
         **_describe_stack(config.stack),
-        "Also": ", ".join(name for name, present in extras.items() if present) or "nothing",
+        "Also": ", ".join(extras) or "nothing",
         "Tensors": _describe_tensors(weights),
         **({"Beware": ". ".join(checkpoint.doubts)} if checkpoint.doubts else {}),
     }
@@ -62,8 +63,26 @@ def describe_target(checkpoint: TargetCheckpoint) -> dict[str, str]:
         "Architecture": config.architecture,
         "Vocabulary": f"{config.vocab_size}; end tokens {ends}",
         **_describe_stack(config.stack),
+        **({"MTP head": "yes, for --drafter mtp"} if config.has_mtp_head else {}),
         "Tensors": _describe_tensors(checkpoint.weights),
     }
+
+
+def _describe_block(config: BlockConfig) -> dict[str, str]:
+    return {
+        "Heads": str(config.head or "none"),
+        "Block": f"{config.block_size} rows, first row {config.first_row}, "
+        f"{config.num_drafts} drafts, mask id {config.mask_token_id}",
+    }
+
+
+def _describe_taps(checkpoint: DrafterCheckpoint) -> str:
+    config = checkpoint.config
+    if config.taps:
+        return f"{', '.join(map(str, config.taps))} (the residual entering these layers)"
+    if isinstance(config, BlockConfig):
+        return f"{checkpoint.num_taps}, which the file does not list"
+    return "2, L/2 and L-3 of the target's L layers" if isinstance(config, Eagle3Config) else "none"
 
 
 def _describe_stack(stack: Stack) -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from paceline_workers.checkpoints.drafters import folder, llamacpp, lucebox
+from paceline_workers.checkpoints.drafters import eagle3, folder, llamacpp, lucebox, mtp
 from paceline_workers.checkpoints.drafters.checks import check_drafter
 from paceline_workers.checkpoints.drafters.config import (
     BlockCheckpoint,
@@ -11,9 +12,10 @@ from paceline_workers.checkpoints.drafters.config import (
     DrafterCheckpoint,
     DrafterConfig,
 )
+from paceline_workers.checkpoints.drafters.mtp import MTP
 from paceline_workers.checkpoints.drafters.side_file import add_heads
 from paceline_workers.checkpoints.drafters.small import as_drafter
-from paceline_workers.checkpoints.files import read_json
+from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.gguf_names import holds_drafter
@@ -24,6 +26,7 @@ from paceline_workers.checkpoints.targets import TargetConfig, open_target
 from paceline_workers.errors import PacelineError
 
 __all__ = [
+    "MTP",
     "BlockCheckpoint",
     "BlockConfig",
     "DrafterCheckpoint",
@@ -39,18 +42,25 @@ _SIDE_FILE = "dflash_aux_heads.pt"
 
 
 def is_drafter(path: Path) -> bool:
-    if path.is_dir():
-        return folder_format(read_json(path / "config.json")) is not None
-    return holds_drafter(GgufFile(path))
+    """An ordinary model is not, though it may draft for a larger one."""
+    return _kind(path) is not None
 
 
 def open_drafter(
     ref: str, target: TargetConfig | None, overrides: Overrides | None = None
 ) -> DrafterCheckpoint:
     """Refuses a drafter that is unsound in itself, or that does not fit the target."""
-    if is_drafter(path := locate(ref, drafter=True)):
-        return open_block_drafter(str(path), target, overrides)
-    return as_drafter(open_target(str(path)), target, overrides or Overrides())
+    overrides = overrides or Overrides()
+    if ref == MTP:
+        return mtp.read_own(target, overrides)
+    match _kind(path := locate(ref, drafter=True)):
+        case "block":
+            return open_block_drafter(str(path), target, overrides)
+        case "EAGLE-3":
+            return eagle3.read(path, target, overrides)
+        case "MTP":
+            return mtp.read(path, target, overrides)
+    return as_drafter(open_target(str(path)), target, overrides)
 
 
 def open_block_drafter(
@@ -59,6 +69,11 @@ def open_block_drafter(
     overrides: Overrides | None = None,
     heads: Path | None = None,
 ) -> BlockCheckpoint:
+    if (kind := "MTP" if ref == MTP else _kind(locate(ref, drafter=True))) in ("EAGLE-3", "MTP"):
+        raise PacelineError(
+            f"{ref} is an {kind} drafter, and only block drafters are converted or trained. "
+            "Give it to --drafter as it is"
+        )
     path, overrides = locate(ref, drafter=True), overrides or Overrides()
     if path.is_dir():
         checkpoint = folder.read(path, overrides)
@@ -75,7 +90,21 @@ def describe_drafter(
     path: Path, target: TargetConfig, overrides: Overrides, make: Maker
 ) -> DrafterCheckpoint:
     """The same from a config.json, or a folder that has one. `make` stands in for the weights."""
+    if folder_format(read_json(config_file(path))) == "EAGLE-3":
+        return eagle3.describe(path, target, overrides, make)
     return _paired(folder.describe(path, overrides, target.vocab_size, make), target)
+
+
+def _kind(path: Path) -> Literal["block", "EAGLE-3", "MTP"] | None:
+    if path.is_dir():
+        if eagle3.is_in(path):
+            return "EAGLE-3"
+        return "block" if folder_format(read_json(config_file(path))) else None
+    if not holds_drafter(file := GgufFile(path)):
+        return None
+    if file.architecture == eagle3.ARCHITECTURE:
+        return "EAGLE-3"
+    return "MTP" if "nextn_predict_layers" in file else "block"
 
 
 def _paired(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> BlockCheckpoint:

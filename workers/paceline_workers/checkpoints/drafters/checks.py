@@ -27,11 +27,8 @@ def check_flag(weights: Weights, key: str, value: object, *tensors: str) -> None
 
 def check_drafter(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> None:
     config, weights = checkpoint.config, checkpoint.weights
-    if target and (fault := _misfit(checkpoint, target)):
-        raise PacelineError(
-            f"{weights.source} was not made for {target.source}: {fault}. "
-            "Use a drafter trained for this model, or the lookup drafter"
-        )
+    if target:
+        check_pair(checkpoint, target, config.stack.hidden_size)
     vocab = target.vocab_size if target else vocab_size_of(checkpoint)
     if vocab and config.mask_token_id >= vocab:
         raise PacelineError(
@@ -49,6 +46,15 @@ def check_drafter(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> N
     drafted = weights.size("d2t", 0) if "d2t" in weights else vocab
     shapes = config.shapes(checkpoint.num_taps, vocab or 1, drafted or 1)
     weights.check(shapes, optional=[EMBEDDING, HEAD, "d2t", f"{CONFIDENCE}.bias"])
+
+
+def check_pair(checkpoint: DrafterCheckpoint, target: TargetConfig, width: int) -> None:
+    """`width` is that of the features which the drafter reads."""
+    if fault := _misfit(checkpoint, target, width):
+        raise PacelineError(
+            f"{checkpoint.weights.source} was not made for {target.source}: {fault}. "
+            "Use a drafter trained for this model, or the lookup drafter"
+        )
 
 
 def vocab_size_of(checkpoint: DrafterCheckpoint) -> int | None:
@@ -75,9 +81,9 @@ def read_token_ids(checkpoint: DrafterCheckpoint, vocab_size: int | None) -> Ten
     return ids
 
 
-def _misfit(checkpoint: BlockCheckpoint, target: TargetConfig) -> str | None:
+def _misfit(checkpoint: DrafterCheckpoint, target: TargetConfig, width: int) -> str | None:
     config, stated = checkpoint.config, vocab_size_of(checkpoint)
-    width, layers = config.stack.hidden_size, len(target.stack.layers)
+    layers = len(target.stack.layers)
     if width != target.stack.hidden_size:
         return f"its width is {width} and the target's {target.stack.hidden_size}"
     if stated not in (None, target.vocab_size):

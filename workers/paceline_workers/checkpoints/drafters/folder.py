@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -24,7 +23,7 @@ from paceline_workers.checkpoints.drafters.heads import (
     Markov,
     Selector,
 )
-from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, resolve
+from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, offsets_to_ids, resolve
 from paceline_workers.checkpoints.drafters.variants import refuse_unknown
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, weights_in
@@ -36,9 +35,6 @@ from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Mlp
 from paceline_workers.checkpoints.targets.merged import split_merged
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _NAMES = {
     "prefix_gru.weight_ih_l0": "domino.input.weight",
@@ -141,7 +137,7 @@ def _read_config(folder: Path) -> _ConfigFile:
     if kind is None or kind == "other":
         raise PacelineError(
             f"{source}: {top.get('speculators_model_type') or top.get('architectures')} is not a "
-            "drafter that Paceline runs. Use a DFlash, DFlash2, DSpark or Domino one"
+            "drafter that Paceline runs. Use a DFlash, DFlash2, DSpark, Domino or EAGLE-3 one"
         )
     nested = top.get("transformer_layer_config" if kind == "speculators" else "dflash_config")
     config = top | {k: v for k, v in _table(nested).items() if v is not None}
@@ -287,16 +283,9 @@ def _convert_tensors(
     weights.stack(norms, "aux_hidden_norms.weight", (len(norms), width))
     drafted = keys.draft_vocab_size or config.vocab_size
     if kind == "speculators" and drafted and ("d2t" in weights or drafted != config.vocab_size):
-        offsets = weights.take("d2t", (drafted,))
-        weights.stored["d2t"] = replace(
-            offsets, read=lambda: _add_positions(offsets.values().long())
-        )
+        offsets_to_ids(weights, drafted)
     elif "d2t" in weights or drafted != config.vocab_size:
         raise PacelineError(
             f"{source} has a reduced vocabulary (d2t, or a draft_vocab_size below vocab_size), "
             f"which the {kind} format does not define. Use this drafter's speculators or GGUF form"
         )
-
-
-def _add_positions(offsets: "Tensor") -> "Tensor":
-    return offsets + offsets.new_tensor(range(len(offsets)))

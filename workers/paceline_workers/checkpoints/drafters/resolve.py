@@ -1,8 +1,9 @@
 """From what a format states, and what the user overrides, to the description of a drafter."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline_workers.checkpoints.backbone import Backbone
 from paceline_workers.checkpoints.description import parse
@@ -16,9 +17,12 @@ from paceline_workers.checkpoints.drafters.heads import (
 )
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.rope import read_rope
-from paceline_workers.checkpoints.stack import Layer, Mlp, WindowRule
+from paceline_workers.checkpoints.stack import Layer, Mlp, Stack, WindowRule
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GATE = "layers.0.self_attn.g_proj.weight"
 
@@ -34,7 +38,29 @@ def resolve(
     window_rule: WindowRule,
     gate_rows: int = 0,
 ) -> BlockConfig:
-    """`backbone` has config.json's keys, and `stated` the fields of `BlockConfig`.
+    """`backbone` has config.json's keys, and `stated` the fields of `BlockConfig`."""
+    stack = resolve_stack(source, backbone, overrides, sliding, causal, window_rule, gate_rows)
+    values = {**stated, "stack": stack, "taps": overrides.taps or stated["taps"]}
+    for name in ("mask_token_id", "block_size", "first_row"):
+        if (value := getattr(overrides, name)) is not None:
+            values[name] = value
+        if values.get(name) is None:
+            option = f"--drafter-{name.replace('_', '-')}"
+            raise PacelineError(f"{source} lacks {name}. Give it with {option}")
+    return parse(BlockConfig, values, source)
+
+
+def resolve_stack(
+    source: Path,
+    backbone: Mapping[str, Any],
+    overrides: Overrides,
+    sliding: Sequence[bool] | None,
+    causal: Callable[[bool], bool] = lambda _: True,
+    window_rule: WindowRule = "behind",
+    gate_rows: int = 0,
+    qk_norm: bool = True,
+) -> Stack:
+    """A drafter's layers.
 
     `causal` says whether a layer is, given whether it slides. A window that the user gives replaces
     the sliding layers' own; if there are none, every layer gets it and keeps its causality.
@@ -56,7 +82,7 @@ def resolve(
             mixer=keys.attention(
                 source,
                 rope=rope,
-                qk_norm=True,
+                qk_norm=qk_norm,
                 causal=causal(slides),
                 sliding_window=window if slides or everywhere else None,
                 window_rule=window_rule,
@@ -67,14 +93,18 @@ def resolve(
         )
         for slides in sliding
     ]
-    values = {**stated, "stack": keys.stack(layers)}
-    for name in ("mask_token_id", "block_size", "first_row"):
-        if (value := getattr(overrides, name)) is not None:
-            values[name] = value
-        if values.get(name) is None:
-            option = f"--drafter-{name.replace('_', '-')}"
-            raise PacelineError(f"{source} lacks {name}. Give it with {option}")
-    return parse(BlockConfig, values, source)
+    return keys.stack(layers)
+
+
+def offsets_to_ids(weights: Weights, drafted: int) -> None:
+    """In a folder, `d2t` holds how far each of the target's ids is above the drafter's."""
+    offsets = weights.take("d2t", (drafted,))
+
+    def read() -> "Tensor":
+        values = offsets.values().long()
+        return values + values.new_tensor(range(drafted))
+
+    weights.stored["d2t"] = replace(offsets, read=read)
 
 
 def head_in(weights: Weights, width: int, **stated: Any) -> Markov | Domino | None:

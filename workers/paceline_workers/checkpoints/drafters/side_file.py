@@ -1,6 +1,5 @@
 """Heads that come in a file beside the backbone, under Lucebox's names."""
 
-import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +8,10 @@ from paceline_workers.checkpoints.drafters.config import BlockCheckpoint
 from paceline_workers.checkpoints.drafters.heads import CONFIDENCE, DOMINO_START
 from paceline_workers.checkpoints.drafters.lucebox import HEAD_TENSORS
 from paceline_workers.checkpoints.drafters.resolve import head_in
-from paceline_workers.checkpoints.files import refuse_lfs_pointer
 from paceline_workers.checkpoints.gguf_file import GgufFile
+from paceline_workers.checkpoints.pickles import list_pickled
 from paceline_workers.checkpoints.safetensors_files import list_tensors
-from paceline_workers.checkpoints.weights import Stored, Weights, held
+from paceline_workers.checkpoints.weights import Stored, Weights
 from paceline_workers.errors import PacelineError
 
 # The names that Lucebox's converter reads, and then those that it writes.
@@ -63,14 +62,4 @@ def _list(path: Path) -> dict[str, Stored]:
         return list_tensors(path)
     if path.suffix == ".gguf":
         return GgufFile(path).tensors()
-    import torch
-
-    refuse_lfs_pointer(path)
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        content = content.get("state_dict", content)
-        return held({name: each for name, each in content.items() if torch.is_tensor(each)})
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError, LookupError):
-        raise PacelineError(
-            f"{path} is not a whole PyTorch file of named tensors. Save the head as safetensors"
-        ) from None
+    return list_pickled(path)

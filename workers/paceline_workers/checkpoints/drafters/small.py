@@ -7,7 +7,6 @@ from pydantic import PositiveInt
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig
-from paceline_workers.errors import PacelineError
 
 
 class SmallModelConfig(DrafterConfig):
@@ -28,9 +27,7 @@ def as_drafter(
 ) -> DrafterCheckpoint[SmallModelConfig]:
     """It trusts that the ids agree: comparing their texts takes the tokenizers."""
     own = small.config
-    for name, value in overrides._asdict().items():
-        if value is not None:
-            raise PacelineError(f"drafter_{name} is set, but {own.source} is an ordinary model")
+    overrides.allow_only((), f"{own.source} is an ordinary model")
     size = (target or own).vocab_size
     shared = min(size, own.vocab_size)
     config = SmallModelConfig(stack=own.stack, vocab_size=size, own=own, shared=shared)
