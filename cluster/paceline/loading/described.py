@@ -6,7 +6,13 @@ from pathlib import Path
 
 from paceline.config import Settings
 from paceline.loading.models import Models, choose_models
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, describe_drafter
+from paceline_workers.checkpoints.drafters import (
+    MTP,
+    DrafterCheckpoint,
+    Overrides,
+    describe_drafter,
+    mtp,
+)
 from paceline_workers.checkpoints.formats import Maker, absent, format_named, weights_in
 from paceline_workers.checkpoints.hub import local_path, locate
 from paceline_workers.checkpoints.safetensors_files import UNINDEXED
@@ -36,7 +42,11 @@ class Described(Models):
         return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
-        if self.draft_model and not _has_weights(self.draft_model):
+        if self.draft_model == MTP:
+            if self.weights or not _has_weights(self.target):
+                form = self.weights or folder.read_format(target.source)
+                return mtp.describe(target, overrides, form, self.make)
+        elif self.draft_model and not _has_weights(self.draft_model):
             return describe_drafter(_find(self.draft_model), target, overrides, self.make)
         return super().open_drafter(target, overrides)
 

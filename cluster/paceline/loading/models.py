@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
 from paceline.loading.pairing import match_vocabularies
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides, open_drafter
+from paceline_workers.checkpoints.drafters import MTP, DrafterCheckpoint, Overrides, open_drafter
 from paceline_workers.checkpoints.files import read_text
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
@@ -138,6 +138,8 @@ def _check_drafter(checkpoint: DrafterCheckpoint | None, settings: Settings) -> 
         return ()
     for doubt in checkpoint.doubts:
         logger.warning("%s", doubt)
+    if checkpoint.config.lineage == "eagle3":  # Whose files number them in several ways.
+        logger.info("Its taps are %s (see --drafter-taps)", list(checkpoint.config.taps))
     return checkpoint.config.taps
 
 
@@ -170,7 +172,7 @@ def _unpack(ref: str) -> str:
 
 def _pin(ref: str, drafter: bool = False) -> str:
     """The same for a process with another home or working folder."""
-    path = local_path(ref, drafter)
+    path = None if drafter and ref == MTP else local_path(ref, drafter)
     return str(path.absolute()) if path else ref
 
 

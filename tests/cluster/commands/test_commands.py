@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from paceline import cli
 from paceline.commands.support.prompts import BUILT_IN, read_prompts
 from tests.cluster.harness import Server
-from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, TINY, edited
+from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, STEPWISE, TARGETS, TINY, edited
 
 STALE = GOLDEN / "gguf" / "lucebox_dflash_stale_mask.gguf"
 IDS = ",".join(map(str, PROMPT))
@@ -162,6 +162,20 @@ def test_inspect(paceline, tmp_path):
         assert fact in target
     broken = edited(DSPARK, tmp_path, tensors={"norm.weight": torch.full([64], torch.nan)})
     assert "norm.weight holds NaN" in paceline("inspect", broken)
+
+
+def test_inspect_stepwise_drafters(paceline, tmp_path):
+    eagle, qwen = STEPWISE / "eagle3_specforge", TARGETS / "qwen35moe" / "hf"
+    described = paceline("inspect", eagle, "--target", TINY)
+    for fact in ("eagle3", "2, 4, 5 (", "drafts 96", "a norm for each tap", "sound, and fits"):
+        assert fact in described
+    assert "0, 1, 6 (" in paceline("inspect", eagle, "--drafter-taps", "0,1,6")
+    assert "2, L/2 and L-3" in paceline("inspect", STEPWISE / "eagle3_yuhuili")
+    assert "for --drafter mtp" in paceline("inspect", qwen)
+    assert "2 of 4 experts" in paceline("inspect", "mtp", "--target", qwen)
+    assert "name that with --target" in paceline("inspect", "mtp")
+    assert "Lineage:      small model" in paceline("inspect", TINY, "--target", TINY)
+    assert "only block drafters are converted" in paceline("convert", eagle, tmp_path / "a.gguf")
 
 
 @pytest.mark.parametrize(

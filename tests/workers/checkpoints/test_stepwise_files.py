@@ -81,6 +81,20 @@ def test_overrides(source):
     assert (config.taps, layer.rope.rope_theta, layer.sliding_window) == ((0, 5, 6), 123, 9)
 
 
+@pytest.mark.parametrize(
+    ("source", "config", "window"),
+    [
+        (ANGELSLIM, {"sliding_window": 8}, None),
+        (ANGELSLIM, {"sliding_window": 8, "use_sliding_window": True}, 8),
+        (ANGELSLIM, {"sliding_window": 8, "layer_types": ["sliding_attention"]}, 8),
+        (GGUF, {"eagle3.attention.sliding_window": 8}, 8),
+    ],
+)
+def test_windows(tmp_path, source, config, window):
+    (layer,) = eagle(edited(source, tmp_path, config)).config.stack.attentions
+    assert layer.sliding_window == window
+
+
 def test_only_speculators_norms_before_the_residual_unless_told(tmp_path):
     unstated = edited(SPECULATORS, tmp_path, {"norm_before_residual": ABSENT})
     assert eagle(unstated).config.norm_before_residual
@@ -92,11 +106,6 @@ def test_tensors_mark_a_drafter_whose_config_does_not(tmp_path):
     tensors = dict.fromkeys(stored, ABSENT) | {f"model.{k}": v for k, v in stored.items()}
     unmarked = edited(DEEPSPEC, tmp_path, {"architectures": ["LlamaForCausalLM"]}, tensors)
     assert_same_tensors(eagle(unmarked), eagle(DEEPSPEC))
-
-
-def test_without_a_head_it_takes_the_targets_rows(tmp_path):
-    headless = eagle(edited(ANGELSLIM, tmp_path, tensors={"lm_head.weight": ABSENT}))
-    assert torch.equal(headless.weights["d2t"], eagle(ANGELSLIM).weights["d2t"])
 
 
 EAGLE_2 = {
@@ -111,6 +120,7 @@ EAGLE_2 = {
         (SPECFORGE, nested(use_aux_hidden_state=False), {}, "use_aux_hidden_state.*False"),
         (SPECFORGE, nested(use_last_layernorm=False), {}, "use_last_layernorm.*False"),
         (SPECFORGE, nested(norm_before_fc=True), {}, "norm_before_fc and fc_norm exclude"),
+        (SPECFORGE, {"embedding_multiplier": 12}, {}, "embedding_multiplier is 12"),
         (SPECFORGE, {"fc_norm": False}, {}, "unexpected tensor fc_norm.0.weight"),
         (SPECFORGE, {"eagle_config": [1]}, {}, "eagle_config"),
         (SPECFORGE, nested(eagle_aux_hidden_state_layer_ids=[1, 2]), {}, "not 2 taps of 64"),

@@ -10,6 +10,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.errors import PacelineError
 
+ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor")
+"""Those of a config.json that `read_rope` reads."""
+
 
 class Rope(Description):
     rope_theta: float = Field(gt=1)

@@ -7,16 +7,19 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from paceline_workers.checkpoints import gguf_names
+from paceline_workers.checkpoints.backbone import Backbone
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.drafters.checks import check_pair, vocab_size_of
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
 from paceline_workers.checkpoints.drafters.resolve import offsets_to_ids, resolve_stack
+from paceline_workers.checkpoints.drafters.variants import refuse_unknown
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.lineage import folder_format, may_be_eagle
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.pickles import PICKLED, list_pickled
+from paceline_workers.checkpoints.rope import ROPE_KEYS
 from paceline_workers.checkpoints.safetensors_files import (
     UNINDEXED,
     open_safetensors,
@@ -103,6 +106,15 @@ class _Keys(Description):
     target_layer_ids: tuple[NonNegativeInt, ...] = ()
     draft_vocab_size: PositiveInt | None = None
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    use_sliding_window: bool = False
+    parallel_drafting: Literal[False] = False
+
+
+_KNOWN = {
+    *(name for each in (Eagle3Config, Backbone, _Nested, _Keys) for name in each.model_fields),
+    *ROPE_KEYS,
+    "max_window_layers",
+}
 
 
 def is_in(folder: Path) -> bool:
@@ -140,6 +152,7 @@ def _read_config(source: Path) -> tuple[str, dict[str, Any]]:
     outer = parse(_Keys, top, source)
     values = top | outer.transformer_layer_config | outer.eagle_config
     keys = parse(_Keys, values, source)
+    refuse_unknown(source, values, _KNOWN)
     nested = parse(_Nested, outer.eagle_config, source).eagle_aux_hidden_state_layer_ids
     taps = outer.eagle_aux_hidden_state_layer_ids
     if keys.speculators_model_type:
@@ -162,10 +175,11 @@ def _resolve(
     qk_norm: bool,
 ) -> Eagle3Config:
     overrides.allow_only(("rope_theta", "window", "taps"), f"{source} describes EAGLE-3")
-    kinds = values.get("layer_types")
+    keys, layers = parse(_Keys, values, source), parse(Backbone, values, source).num_hidden_layers
+    marked = [kind == "sliding_attention" for kind in keys.layer_types or ()]
     stack = resolve_stack(
         *(source, {"rope_theta": 10_000.0, **values}, overrides),  # Never the target's base.
-        sliding=kinds and [kind == "sliding_attention" for kind in kinds],
+        sliding=marked or [keys.use_sliding_window] * layers,
         qk_norm=qk_norm,
     )
     stated = {
@@ -225,6 +239,7 @@ def _read_gguf(
     values = gguf_names.read_backbone(file, file.require("attention.head_count", int))
     values |= {flag: file.get(flag, bool, False) for flag in FLAGS}
     values |= {key: file.get(key, int, None) for key in ("target_hidden_size", "vocab_size")}
+    values["use_sliding_window"] = bool(values["sliding_window"])
     values["attention_bias"] = "layers.0.self_attn.q_proj.bias" in weights
     values["taps"] = file.get("target_layers", list[int], file.get("extract_layers", list[int], ()))
     config = _resolve(file.path, values, target, overrides, qk_norm=False)

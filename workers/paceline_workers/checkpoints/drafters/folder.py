@@ -30,6 +30,7 @@ from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_names import inverse
 from paceline_workers.checkpoints.lineage import FolderFormat, folder_format
 from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.rope import ROPE_KEYS
 from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Mlp
 from paceline_workers.checkpoints.targets.merged import split_merged
@@ -42,7 +43,6 @@ _NAMES = {
     "embed_proj.0.weight": "domino.hidden.weight",
     "embed_proj.2.weight": "domino.output.weight",
 }
-_ROPE = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor")
 _STATED = {
     *("block_size", "mask_token_id", "num_target_layers", "vocab_size"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
@@ -91,7 +91,7 @@ class _Keys(Description):
 
 
 _READ = (_Keys, Backbone, Mlp, Convolution, Markov, Domino, Selector)
-_KNOWN = {*_STATED, *(name for each in _READ for name in each.model_fields), *_ROPE}
+_KNOWN = {*_STATED, *(name for each in _READ for name in each.model_fields), *ROPE_KEYS}
 
 
 class _ConfigFile(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keys that Paceline does not read, and that would make a block drafter compute something else.
+"""Keys that Paceline does not read, and that would make a drafter compute something else.
 
 A misread drafter gives the right text slowly, so nobody would find out. Most variants have tensors
 of their own and are refused for those. These checks are for the rest.
