@@ -34,6 +34,12 @@ def tensors_of(path):
     return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
 
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "FP8"}},
+}
+
+
 @pytest.mark.parametrize(
     ("source", "config", "tensors", "message"),
     [
@@ -45,6 +51,7 @@ def tensors_of(path):
             "quantization_config is for awq",
         ),
         (TINY, {"quantization_config": {"quant_algo": "FP8"}}, {}, "is for ModelOpt FP8"),
+        (TINY, {"quantization_config": MIXED}, {}, "is for ModelOpt FP8 and NVFP4, which"),
         (TINY, {"quantization_config": {"bits": 4, "group_size": 64}}, {}, "is for MLX"),
         (TINY, {}, {"lm_head.weight_scale_2": torch.ones(())}, "holds NVFP4 weights"),
         (TINY, {}, {"lm_head.qweight": torch.ones(1)}, "holds AWQ or GPTQ weights"),

@@ -26,9 +26,9 @@ INDEX = "model.safetensors.index.json"
 MODELOPT = "hf_quant_config.json"
 # Tensors that give away a quantisation which config.json does not declare.
 _PACKED = {".qweight": "AWQ or GPTQ", ".weight_scale_2": "NVFP4", ".scales": "MLX"}
-_ONLY_FP8 = (
-    "only FP8 is supported, as quant_method fp8, fbgemm_fp8 or compressed-tensors. "
-    "Use that, an unquantised checkpoint or GGUF"
+_UNREAD = (
+    "which Paceline cannot read. Use an unquantised checkpoint, GGUF, or FP8 whose quant_method "
+    "is fp8, fbgemm_fp8 or compressed-tensors"
 )
 # Scales for rounding activations and the cache to FP8, which Paceline does not do.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -52,6 +52,8 @@ class Quantization(Description):
     format: str | None = None
     quant_algo: str | None = None
     """NVIDIA's ModelOpt writes this, and not always a method."""
+    quantized_layers: dict[str, Quantization] = {}  # noqa: RUF012
+    """Where ModelOpt mixes several."""
     group_size: int | None = None
     """MLX writes little else."""
     weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
@@ -73,10 +75,12 @@ def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization |
     if kind[0] in ("fp8", "fbgemm_fp8") or kind == ("compressed-tensors", "float-quantized"):
         return found
     if found.quant_algo:
-        kind = "ModelOpt", found.quant_algo
+        each = {layer.quant_algo or "" for layer in found.quantized_layers.values()}
+        kind = "ModelOpt", " and ".join(sorted(each)) or found.quant_algo
     method = " ".join(filter(None, kind)) or (found.group_size and "MLX")
-    fault = f"is for {method}" if method else "lacks quant_method"
-    raise PacelineError(f"{source}: {key} {fault}, and {_ONLY_FP8}")
+    if not method:
+        raise PacelineError(f"{source}: {key} lacks quant_method")
+    raise PacelineError(f"{source}: {key} is for {method}, {_UNREAD}")
 
 
 def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights:
@@ -90,7 +94,7 @@ def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights
     stored = {name: each for path in paths for name, each in list_tensors(path).items()}
     for ending, method in _PACKED.items():
         if any(name.endswith(ending) for name in stored):
-            raise PacelineError(f"{folder} holds {method} weights, and {_ONLY_FP8}")
+            raise PacelineError(f"{folder} holds {method} weights, {_UNREAD}")
     weights = Weights(folder, stored)
     if quantization:
         weights.rename(lambda name: None if name.endswith(_ACTIVATION_SCALES) else name)
