@@ -113,6 +113,7 @@ SKIPPED = [
     ),
     ("responses", {"tools": [RUN | {"async": True}], "tool_choice": "none"}, "tools.async"),
     ("responses", {"include": ["file_search_call.results"]}, "include.file_search_call.results"),
+    ("responses", {"reasoning": {"effort": "utmost"}}, "effort"),
     ("responses", {"stream_options": {"pace": 1}}, "stream_options.pace"),
     ("responses", {"input": [{"type": "shell_call", "input": {}}, *HELLO]}, "input.shell_call"),
     ("responses", {"input": [{"id": "msg_1"}, *HELLO]}, "input.item_reference"),

@@ -117,7 +117,7 @@ class OutputFormat(Fields):
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: Annotated[Effort | None, HINT] = None
     format: OutputFormat | None = None
 
 

@@ -49,7 +49,7 @@ class TextOptions(Fields):
 
 
 class Reasoning(Fields):
-    effort: Effort | None = None
+    effort: Annotated[Effort | None, HINT] = None
     summary: str | None = Field(None, description="The reasoning itself is given.")
 
 
