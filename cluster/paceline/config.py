@@ -1,6 +1,7 @@
 """The one configuration. Command-line options and a Serve config's `args` both become this."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.speculative_config import SpeculativeConfig
 from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE, Overrides
 from paceline_workers.errors import PacelineError, describe
 
@@ -26,6 +28,7 @@ ENGINE_SETTINGS = (
     "chat_template",
     "parse_special_tokens",
     "drafter",
+    "speculative_config",
     *DRAFTER_OVERRIDES,
     "dtype",
     "quantization",
@@ -85,9 +88,15 @@ class Settings(BaseModel):
     drafter: str | None = Field(
         None,
         min_length=1,
-        description="What drafts tokens: a hub id, a folder, a .gguf file, default (the model's "
-        "known drafter), lookup (n-gram matches in the request) or none. Append +lookup to use a "
-        "drafter and lookup together. Default: the known drafter, or lookup if there is none.",
+        description="What drafts tokens: a drafter or a small model (a hub id, a folder or a .gguf "
+        "file), mtp (the model's own head), lookup (n-gram matches in the request), default or "
+        "none. Append +lookup, or +replies for matches in earlier replies. Default: the first "
+        "that works of the model's known drafter, its MTP head, a small sibling and lookup.",
+    )
+    speculative_config: str | None = Field(
+        None,
+        description="vLLM's way to name the drafter, as a JSON object with method, model and "
+        "num_speculative_tokens. A config file takes a mapping.",
     )
     drafter_mask_token_id: int | None = Field(
         None, ge=0, description="Override the mask token, which fills the positions to be drafted."
@@ -290,6 +299,21 @@ class Settings(BaseModel):
             raise ValueError("a name cannot be empty")
         return names[0] if isinstance(names, list) and len(names) == 1 else names
 
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _check_speculative_config(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        text = given if isinstance(given, str) else json.dumps(given, default=str)
+        SpeculativeConfig.model_validate_json(text)
+        return text
+
+    @model_validator(mode="after")
+    def _check_drafter(self) -> Self:
+        if self.drafter and self.speculative_config:
+            raise ValueError("drafter and speculative_config both name the drafter: give one")
+        return self
+
     @model_validator(mode="after")
     def _check_kernels(self) -> Self:
         if self.deterministic and self.attention_backend == "flash":
@@ -313,6 +337,11 @@ class Settings(BaseModel):
             if getattr(self, name) != Settings.model_fields[name].default and not scales:
                 raise ValueError(f"{name} is set, but no pool has a maximum such as max_targets")
         return self
+
+    @property
+    def speculative(self) -> SpeculativeConfig | None:
+        text = self.speculative_config
+        return SpeculativeConfig.model_validate_json(text) if text else None
 
     @property
     def overrides(self) -> Overrides:

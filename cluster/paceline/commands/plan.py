@@ -44,7 +44,7 @@ def plan(
     cards = [int(gpu_memory * 2**30)] if gpu_memory else local_gpus()
     gpus = gpus or max(len(cards), settings.targets * settings.tensor_parallel_size)
     memory = min(cards, default=_USUAL_CARD)
-    setup = Setup(settings, describe_models(settings, weights), gpus, memory)
+    setup = Setup(settings, describe_models(settings, weights), gpus, memory).as_served()
     made = setup.plan()
     remedies = {} if made.fits else setup.remedies()
     where = f"{gpus} GPU{'s' * (gpus > 1)} of {memory / 2**30:.4g} GiB"

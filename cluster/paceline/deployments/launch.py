@@ -1,6 +1,7 @@
 """`paceline serve`: start or join Ray, serve, and on a signal leave nothing behind."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -20,7 +21,8 @@ from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 from paceline.deployments.serve_config import APPLICATION
 from paceline.frontend.preflight import resolve_models
-from paceline.loading.models import Models, local_gpus, split_drafter
+from paceline.loading.choices import split_drafter
+from paceline.loading.models import Models, local_gpus
 from paceline.loading.placement import check_gpus
 from paceline_workers.errors import PacelineError
 
@@ -206,6 +208,10 @@ def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "
     for name, pinned in paths.items():
         if pinned and (given := application.args.get(name) or "").startswith("~"):
             application.args[name] = "+".join([pinned, *split_drafter(given)[1]])
+    given = application.args.get("speculative_config")
+    given = json.loads(given) if isinstance(given, str) else given
+    if given and str(given.get("model")).startswith("~"):
+        application.args["speculative_config"] = given | {"model": models.drafter}
     if models.chat_template:
         application.args["chat_template"] = models.chat_template
     if key:

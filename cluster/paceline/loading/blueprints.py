@@ -1,18 +1,29 @@
 """What an engine will be, worked out before anything loads. The loader and `plan` both use it."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
 
 from paceline.config import Settings
 from paceline.loading import sizing
 from paceline.loading.backends import Card, drafter_backend, target_backend
-from paceline.loading.capacity import Capacity, drafter_pages, find_room, target_capacity
+from paceline.loading.capacity import (
+    Capacity,
+    NoRoom,
+    Room,
+    drafter_pages,
+    find_room,
+    gib,
+    target_capacity,
+)
 from paceline.loading.footprints import DrafterFootprint, TargetFootprint
-from paceline.loading.models import Models
+from paceline.loading.models import M, Models, with_next_drafter
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.targets.sharding import shard
+
+T = TypeVar("T")
+_HOST_FILL = 0.8  # The rest is for the caches and the processes.
 
 
 class DrafterBlueprint(NamedTuple):
@@ -53,6 +64,8 @@ def target_blueprint(
     room = find_room(settings, backend, gpu_share, card)
     guest = drafter.footprint if drafter else None
     target = TargetFootprint(settings, checkpoint, backend, len(models.taps))
+    if guest:
+        _check_host(models, room, target.weights + guest.weights)
     capacity = target_capacity(settings, models, target, room, guest)
     return TargetBlueprint(checkpoint, backend, capacity, drafter)
 
@@ -67,5 +80,24 @@ def drafter_blueprint(
     backend = drafter_backend(settings, checkpoint.config.stack, gpu_share, card)
     footprint = DrafterFootprint(settings, checkpoint, target, backend)
     room = find_room(settings, backend, gpu_share, card)
+    if settings.drafter_gpus is None and not settings.drafter_nodes:  # So it is beside a target.
+        _check_host(models, room, sizing.target_bytes(target, backend) + footprint.weights)
     pages = drafter_pages(settings, models, footprint, room)
     return DrafterBlueprint(checkpoint, target, backend, (), footprint), pages
+
+
+def first_that_fits(settings: Settings, models: M, draw: Callable[[M], T]) -> tuple[M, T]:
+    """What `draw` makes of the models, with the next drafter while an unnamed one does not fit."""
+    while True:
+        try:
+            return models, draw(models)
+        except NoRoom as refusal:
+            if models.fallbacks:
+                draw(models.without_draft_model())  # Raises if the drafter is not to blame.
+            models = with_next_drafter(models, settings, refusal)
+
+
+def _check_host(models: Models, room: Room, weights: int) -> None:
+    """A CPU has no budget for weights, but a drafter that nobody asked for must not exhaust it."""
+    if models.fallbacks and room.device is None and weights > room.host * _HOST_FILL:
+        raise NoRoom(f"with it the weights take {gib(weights)} of this machine's {gib(room.host)}")

@@ -13,8 +13,11 @@ from paceline_workers.checkpoints.drafters import (
     describe_drafter,
     mtp,
 )
+from paceline_workers.checkpoints.drafters.small import as_drafter
+from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, absent, format_named, weights_in
 from paceline_workers.checkpoints.hub import local_path, locate
+from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.safetensors_files import UNINDEXED
 from paceline_workers.checkpoints.targets import (
     TargetCheckpoint,
@@ -36,10 +39,7 @@ class Described(Models):
     def open_target(self) -> TargetCheckpoint:
         if _has_weights(self.target) and not self.weights:
             return super().open_target()
-        path = _find(self.target)
-        config = read_target_config(path) if path.suffix == ".gguf" else folder.read_config(path)
-        form, layers = self.weights or folder.read_format(path), len(config.stack.layers)
-        return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
+        return self._describe(_find(self.target), self.weights)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
         if self.draft_model == MTP:
@@ -47,8 +47,15 @@ class Described(Models):
                 form = self.weights or folder.read_format(target.source)
                 return mtp.describe(target, overrides, form, self.make)
         elif self.draft_model and not _has_weights(self.draft_model):
-            return describe_drafter(_find(self.draft_model), target, overrides, self.make)
+            if folder_format(read_json(config_file(path := _find(self.draft_model)))):
+                return describe_drafter(path, target, overrides, self.make)
+            return as_drafter(self._describe(path, None), target, overrides)
         return super().open_drafter(target, overrides)
+
+    def _describe(self, path: Path, form: str | None) -> TargetCheckpoint:
+        config = read_target_config(path) if path.suffix == ".gguf" else folder.read_config(path)
+        form, layers = form or folder.read_format(path), len(config.stack.layers)
+        return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
 
 
 def describe_models(

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,12 +14,13 @@ from paceline.loading.blueprints import (
     DrafterBlueprint,
     TargetBlueprint,
     drafter_blueprint,
+    first_that_fits,
     open_shard,
     target_blueprint,
 )
-from paceline.loading.capacity import GRAPH_ROWS, Capacity, max_cached
+from paceline.loading.capacity import GRAPH_ROWS, Capacity, NoRoom, max_cached
 from paceline.loading.footprints import chunk_rows
-from paceline.loading.models import Models
+from paceline.loading.models import Models, with_next_drafter
 from paceline_kernels.layout import PAGE_SIZE
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
@@ -53,10 +55,14 @@ def load_drafter(
     settings: Settings, models: Models, gpu_share: float = 1.0, card: Card | None = None
 ) -> DrafterEngine:
     if models.draft_model is None:
-        return DrafterEngine(None, models.sources)
-    blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
+        return DrafterEngine(None, models.open_sources(settings))
+    try:
+        blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
+    except NoRoom as refusal:  # The targets send this one's features, which no other could read.
+        models = replace(models, fallbacks=models.fallbacks[-1:])
+        return load_drafter(settings, with_next_drafter(models, settings, refusal))
     proposer = _load_proposer(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])
-    return DrafterEngine(proposer, models.sources)
+    return DrafterEngine(proposer, models.open_sources(settings))
 
 
 def load_colocated(
@@ -66,13 +72,15 @@ def load_colocated(
     launch: Launch | None = None,
     card: Card | None = None,
 ) -> tuple[TargetEngine, DrafterEngine | None]:
-    blueprint = target_blueprint(settings, models, gpu_share, card, colocated=True)
+    models, blueprint = first_that_fits(
+        settings, models, lambda each: target_blueprint(settings, each, gpu_share, card, True)
+    )
     target, proposer = _load_target(settings, models, blueprint, gpu_share, launch), None
     if drafter := blueprint.drafter:
         pages = blueprint.capacity.pages + drafter.footprint.block_pages
         model, rows = target.model, blueprint.capacity.graph_rows
         proposer = _load_proposer(settings, drafter, model.positions, pages, rows, model)
-    return target, DrafterEngine(proposer, models.sources) if models.drafts else None
+    return target, DrafterEngine(proposer, models.open_sources(settings)) if models.drafts else None
 
 
 def follow_target(rank: int, folder: Path, card: int = 0) -> None:

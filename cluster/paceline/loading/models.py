@@ -2,18 +2,22 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
+from paceline.loading.choices import AS_ASKED, Choice, drafter_choices, split_drafter
+from paceline.loading.known import PACKAGED
 from paceline.loading.pairing import match_vocabularies
+from paceline.speculative_config import SpeculativeConfig
 from paceline_workers.checkpoints.drafters import MTP, DrafterCheckpoint, Overrides, open_drafter
 from paceline_workers.checkpoints.files import read_text
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
 from paceline_workers.checkpoints.targets.sharding import shard
+from paceline_workers.drafter.guesses import Source
 from paceline_workers.drafter.sources import SOURCES
 from paceline_workers.errors import PacelineError
 
@@ -22,24 +26,8 @@ logger = logging.getLogger(__name__)
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B"
 _GPU_MODEL_BYTES = 20 * 2**30  # Its weights and its drafter's, and a cache for its whole context.
-
-
-@dataclass(frozen=True)
-class _Pair:
-    drafter: str
-    sources: tuple[str, ...] = ()
-    """Those that add to its tokens a round."""
-    template_options: Mapping[str, Any] = field(default_factory=dict)
-    """The chat template's settings that the drafter was trained under."""
-
-
-_PACKAGED = "packaged:"
-_NO_THINKING = {"enable_thinking": False}
-_KNOWN_PAIRS = {
-    CPU_MODEL: _Pair(f"{_PACKAGED}smollm2-135m-instruct.gguf", ("lookup",)),
-    GPU_MODEL: _Pair("z-lab/Qwen3-4B-DFlash-b16", template_options=_NO_THINKING),
-    "Qwen/Qwen3-8B": _Pair("z-lab/Qwen3-8B-DFlash-b16", template_options=_NO_THINKING),
-}
+# As their drafters were trained. By these exact names, so that no drafter changes a model's text.
+_THINKING_OFF = (GPU_MODEL, "Qwen/Qwen3-8B")
 
 
 @dataclass(frozen=True)
@@ -60,6 +48,8 @@ class Models:
     """In place of the model's own."""
     parse_special_tokens: bool = False
     aliases: tuple[str, ...] = ()
+    fallbacks: tuple[Choice, ...] = ()
+    """What to try next, if the user did not name the drafter."""
 
     @property
     def names(self) -> list[str]:
@@ -73,12 +63,20 @@ class Models:
     def drafts(self) -> bool:
         return self.draft_model is not None or bool(self.sources)
 
+    def without_draft_model(self) -> Self:
+        sources = self.fallbacks[-1].sources if self.fallbacks else ("lookup",)
+        return replace(self, drafter=None, sources=sources, taps=(), fallbacks=())
+
     def open_target(self) -> TargetCheckpoint:
         return open_target(self.target)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
         ref = self.draft_model
         return match_vocabularies(open_drafter(ref, target, overrides), target) if ref else None
+
+    def open_sources(self, settings: Settings) -> list[Source]:
+        options = settings.speculative.source_options if settings.speculative else {}
+        return [SOURCES[name](**options.get(name, {})) for name in self.sources]
 
 
 M = TypeVar("M", bound=Models)
@@ -88,13 +86,13 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     """Downloads what is missing, and refuses unsound pairs. `kind` opens the checkpoints."""
     ref = settings.model or _default_model()
     template = _read_template(settings.chat_template) if settings.chat_template else None
-    pair = _KNOWN_PAIRS.get(ref)
-    block, sources = _choose_drafter(settings.drafter, pair)
-    # Whatever the drafter, since the choice of drafter must not change the text.
-    options = pair.template_options if pair else {}
+    speculative = settings.speculative
+    asked = speculative.drafter(ref) if speculative else settings.drafter
+    split_drafter(asked or "default")  # A slip in it should not have to wait for a download.
+    options = {"enable_thinking": False} if ref in _THINKING_OFF else {}
     served = settings.served_model_name or ref
     name, *aliases = [served] if isinstance(served, str) else served
-    models = kind(name, _pin(ref), block and _pin(block, True), sources, (), 0, options, template)
+    models = kind(name, _pin(ref), None, (), (), 0, options, template)
 
     models = replace(models, parse_special_tokens=settings.parse_special_tokens)
     checkpoint = models.open_target()
@@ -103,11 +101,54 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     limit = target.stack.max_position_embeddings
     if (length := settings.max_model_len or limit) > limit:
         raise PacelineError(f"max_model_len is {length}, but {ref} allows {limit}")
-    taps = _check_drafter(models.open_drafter(target, settings.overrides), settings)
-    reason = "as asked" if settings.drafter else "its known pair" if pair else "no pair is known"
-    named = " with ".join(filter(None, [block, *sources])) or "none"
-    logger.info("Target: %s. Drafter: %s (%s)", ref, named, reason)
-    return replace(models, taps=taps, max_model_len=length, aliases=tuple(aliases)), target
+    logger.info("Target: %s", ref)
+    choices = drafter_choices(asked, ref, target)
+    _check_settings(choices[0], settings)
+    if any(value is not None for value in settings.overrides):  # They are for the first alone.
+        del choices[1:]
+    models = replace(models, max_model_len=length, aliases=tuple(aliases))
+    return _with_first(choices, models, target, settings), target
+
+
+def with_next_drafter(models: M, settings: Settings, refusal: PacelineError) -> M:
+    """In place of a drafter that the user did not name, and that cannot be used."""
+    if not models.fallbacks:
+        raise refusal
+    logger.warning("Going on without the drafter %s: %s", models.drafter, refusal)
+    return _with_first(models.fallbacks, models, models.open_target().config, settings)
+
+
+def _with_first(
+    choices: Sequence[Choice], models: M, target: TargetConfig, settings: Settings
+) -> M:
+    choice = choices[0]
+    drafter = choice.drafter and _pin(choice.drafter, drafter=True)
+    models = replace(models, drafter=drafter, sources=choice.sources, fallbacks=tuple(choices[1:]))
+    try:
+        checkpoint = models.open_drafter(target, settings.overrides)
+    except PacelineError as refusal:
+        return with_next_drafter(models, settings, refusal)
+    change = "" if choice.reason == AS_ASKED else ". --drafter names another, or none"
+    logger.info("Drafter: %s (%s)%s", choice, choice.reason, change)
+    taps = _check_drafter(checkpoint, settings.speculative) if checkpoint else ()
+    return replace(models, taps=taps)
+
+
+def _check_drafter(
+    checkpoint: DrafterCheckpoint, speculative: SpeculativeConfig | None
+) -> tuple[int, ...]:
+    """Returns its taps."""
+    config = checkpoint.config
+    if speculative and not speculative.allows(config.lineage):
+        raise PacelineError(
+            f"speculative_config: the method is {speculative.method}, but {speculative.model} is "
+            f"of the kind {config.lineage}. Leave the method out"
+        )
+    for doubt in checkpoint.doubts:
+        logger.warning("%s", doubt)
+    if config.lineage == "eagle3":  # Whose files number them in several ways.
+        logger.info("Its taps are %s (see --drafter-taps)", list(config.taps))
+    return config.taps
 
 
 def _read_template(given: str) -> str:
@@ -127,46 +168,15 @@ def _read_template(given: str) -> str:
     return text
 
 
-def _check_drafter(checkpoint: DrafterCheckpoint | None, settings: Settings) -> tuple[int, ...]:
-    """Returns its taps."""
-    if checkpoint is None:
-        for name in (*DRAFTER_OVERRIDES, "drafter_quantization"):
-            if getattr(settings, name) != Settings.model_fields[name].default:
-                raise PacelineError(
-                    f"{name} is set, but there is no block drafter for it to change"
-                )
-        return ()
-    for doubt in checkpoint.doubts:
-        logger.warning("%s", doubt)
-    if checkpoint.config.lineage == "eagle3":  # Whose files number them in several ways.
-        logger.info("Its taps are %s (see --drafter-taps)", list(checkpoint.config.taps))
-    return checkpoint.config.taps
-
-
-def split_drafter(asked: str) -> tuple[str, tuple[str, ...]]:
-    """`--drafter` as the part that names a model, which may be empty, and the sources after it."""
-    parts, sources = asked.split("+"), list[str]()
-    while parts and parts[-1] in SOURCES:
-        sources.insert(0, parts.pop())
-    name = "+".join(parts)
-    if sources and ((parts and name in ("", "none")) or len(set(sources)) < len(sources)):
-        raise PacelineError(f"drafter {asked!r}: +{sources[-1]} must follow a block drafter")
-    return name, tuple(sources)
-
-
-def _choose_drafter(asked: str | None, pair: _Pair | None) -> tuple[str | None, tuple[str, ...]]:
-    """The draft model, if any, and the sources that add branches."""
-    if asked is None:
-        return (pair.drafter, pair.sources) if pair else (None, ("lookup",))
-    name, sources = split_drafter(asked)
-    if name == "default":
-        return (pair.drafter, sources) if pair else (None, sources or ("lookup",))
-    return name if name not in ("", "none") else None, sources
+def _check_settings(choice: Choice, settings: Settings) -> None:
+    for name in () if choice.drafter else (*DRAFTER_OVERRIDES, "drafter_quantization"):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            raise PacelineError(f"{name} is set, but there is no block drafter for it to change")
 
 
 def _unpack(ref: str) -> str:
     """Wherever this node has the package installed."""
-    name = ref.removeprefix(_PACKAGED)
+    name = ref.removeprefix(PACKAGED)
     return ref if name == ref else str(Path(__file__).parents[1] / "data" / name)
 
 

@@ -8,7 +8,12 @@ from typing import Any
 from paceline.config import Settings
 from paceline.loading import sizing
 from paceline.loading.backends import Card, target_backend
-from paceline.loading.blueprints import drafter_blueprint, open_shard, target_blueprint
+from paceline.loading.blueprints import (
+    drafter_blueprint,
+    first_that_fits,
+    open_shard,
+    target_blueprint,
+)
 from paceline.loading.capacity import GRAPH_ROWS, NoRoom
 from paceline.loading.described import Described
 from paceline.loading.placement import gpu_shares, placed
@@ -80,6 +85,17 @@ class Setup:
             *(capacity.uses, drafter_uses, capacity.host_bytes),
         )
 
+    def as_served(self) -> "Setup":
+        """With the drafter that a server would end up with, if the user named none."""
+
+        def draw(models: Described) -> None:
+            if reason := replace(self, models=models).plan().reason:
+                raise NoRoom(reason)
+
+        with contextlib.suppress(NoRoom):
+            return replace(self, models=first_that_fits(self.settings, self.models, draw)[0])
+        return self
+
     def remedies(self) -> dict[str, Plan]:
         """By their options. Each kind of change goes on until it leaves a cache of some use."""
         found, enough = {}, min(_USEFUL_TOKENS, self.models.max_model_len)
@@ -104,8 +120,7 @@ class Setup:
         if models.draft_model:
             if not settings.drafters:
                 yield [("--placement colocated", self._with(placement="colocated"))]
-            lookup = replace(models, drafter=None, sources=("lookup",), taps=())
-            yield [("--drafter lookup", replace(self, models=lookup))]
+            yield [("--drafter lookup", replace(self, models=models.without_draft_model()))]
         yield from ([(f"--weights {each}", self._stored_as(each))] for each in _SMALLER_FORMATS)
         yield list(self._more_cards())
         yield [(f"--gpu-memory {gib}", replace(self, memory=gib * 2**30)) for gib in _CARD_GIB]

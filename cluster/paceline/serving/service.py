@@ -41,6 +41,7 @@ class TargetService:
         self.grammars = GrammarCompiler(engine.model.config)
         self._metrics = TargetMetrics()
         self._engine, self._settings = engine, settings
+        self._budget = config.num_speculative_tokens if (config := settings.speculative) else None
         self._streams: dict[str, asyncio.Queue[list[Commit] | Exception]] = {}
         self._trial = DrafterTrial() if engine.model.taps else None
         costs = _measure(engine) if ask_router else None
@@ -119,6 +120,8 @@ class TargetService:
         if self.requests >= limit and not request.resumed:
             raise Overloaded(f"the server already holds its limit of {limit} requests")
         stream = self._streams[request.id] = asyncio.Queue[list[Commit] | Exception]()
+        if speculation.budget is None:
+            speculation = replace(speculation, budget=self._budget)
         plan, link = self._plans.add(request, speculation), self.link
         self._thread.call(lambda engine: engine.add(request, plan, link, logits_processor))
         try:

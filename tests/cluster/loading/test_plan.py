@@ -84,6 +84,11 @@ def test_a_type_without_a_kernel_saves_nothing(tmp_path):
     assert made["weight_bytes"] > 15e9
 
 
+def test_a_small_model_is_planned_from_its_config_alone():
+    whole, described = (plan(TINY, "--drafter", ref) for ref in (TINY, f"{TINY}/config.json"))
+    assert described["card_bytes"] == whole["card_bytes"]
+
+
 def test_cards_and_ranks(tmp_path):
     target, drafter = write_pair(tmp_path, "Qwen3-8B")
     asked = target, "--drafter", drafter, "--gpu-memory", 24
@@ -223,7 +228,6 @@ def test_a_config_alone_gives_the_same_plan_as_the_whole_model(tmp_path):
         ([TINY, "--gpu-memory", 24 * GIB], "--gpu-memory is in GiB"),
         ([TINY, "--gpus", 1, "--tensor-parallel-size", 2], "needs a GPU of its own"),
         ([f"{DSPARK}/config.json"], "is a drafter, not a target"),
-        ([TINY, "--drafter", f"{TINY}/config.json"], "is not a drafter"),
         ([TARGETS / "llama/hf", "--drafter", f"{DSPARK}/config.json"], "was not made for"),
         ([ROOT / "README.md"], "is not valid JSON"),
         ([ROOT / "docs"], "cannot read .*config.json"),

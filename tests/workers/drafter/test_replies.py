@@ -53,8 +53,7 @@ def test_another_salt_s_replies_change_no_draft():
 
 
 def test_no_draft_holds_another_salt_s_text_when_the_ring_wraps_and_hashes_collide():
-    chance, engine, drafted = random.Random(0), DrafterEngine(None), 0
-    engine._sources = [ReplyStore(capacity=50)]
+    chance, engine, drafted = random.Random(0), DrafterEngine(None, [ReplyStore(capacity=50)]), 0
     for turn in range(1000):
         salt = chance.randrange(4)
         secrets = range(10 + 3 * salt, 13 + 3 * salt)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
-from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, GuessSource, Path, Text
+from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, GuessSource, Path, Source, Text
 from paceline_workers.drafter.proposer import Context, Guesser, Proposer, Sought, Wanted
 from paceline_workers.drafter.sources import SOURCES
 from paceline_workers.drafter.sources.prediction import PredictedText
@@ -51,9 +51,10 @@ class Accepted(NamedTuple):
 class DrafterEngine:
     """Serves any number of targets. All that it holds, they can send again."""
 
-    def __init__(self, proposer: Proposer | None, sources: Sequence[str] = ()) -> None:
-        """The named sources add their guesses to the proposer's, in order."""
-        self.proposer, self._sources = proposer, [SOURCES[name]() for name in sources]
+    def __init__(self, proposer: Proposer | None, sources: Sequence[str | Source] = ()) -> None:
+        """The sources, which may be given by name, add their guesses to the proposer's in order."""
+        self.proposer = proposer
+        self._sources = [SOURCES[each]() if isinstance(each, str) else each for each in sources]
         self._contexts = proposer.contexts if proposer else None
         self.busy_seconds = 0.0
         self._targets: dict[Hashable, dict[str, _State]] = {}

@@ -6,7 +6,7 @@ from paceline_workers.drafter.guesses import Source
 from paceline_workers.drafter.sources.lookup import PromptLookup
 from paceline_workers.drafter.sources.replies import ReplyStore
 
-SOURCES: dict[str, Callable[[], Source]] = {
+SOURCES: dict[str, Callable[..., Source]] = {
     "lookup": PromptLookup,
     "replies": ReplyStore,
 }
