@@ -35,6 +35,6 @@ def record(oracle, token_ids, path):
     for count in ACCEPTED:
         text = [*text, *drafts[:count], other_than(drafts[count % DEPTH])]
         drafts = round_(f"accepted{count}", text)
-    round_("fork", [*text[:FORK], other_than(text[FORK])])
+    round_("fork", [*text[:FORK], other_than(text[FORK]), *text[FORK + 1 :]])
     path.parent.mkdir(exist_ok=True)
     save_file({name: tensor.clone() for name, tensor in saved.items()}, path)

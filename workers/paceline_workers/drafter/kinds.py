@@ -1,10 +1,13 @@
 """Which proposer runs each kind of drafter checkpoint."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint, DrafterConfig
+from paceline_workers.checkpoints.drafters.eagle3 import Eagle3Config
+from paceline_workers.checkpoints.drafters.mtp import MtpConfig
 from paceline_workers.checkpoints.drafters.small import SmallModelConfig
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.drafter.block.device import DeviceDrafter
@@ -14,6 +17,7 @@ from paceline_workers.drafter.stepwise.device import DevicePasses
 from paceline_workers.drafter.stepwise.passes import Passes
 from paceline_workers.drafter.stepwise.proposer import StepwiseDrafter
 from paceline_workers.models.dflash import DFlashModel
+from paceline_workers.models.eagle import Eagle3Model, MtpModel
 from paceline_workers.models.small import SmallModel
 from paceline_workers.models.stepwise import StepwiseModel
 
@@ -53,7 +57,14 @@ def _small(parts: Parts) -> Proposer:
     return stepwise(model, parts, parts.checkpoint.config.state_slots)
 
 
+def _reading_features(network: type[Eagle3Model | MtpModel], parts: Parts) -> Proposer:
+    checkpoint, target, backend, positions, pages, embed, head, *_ = parts
+    return stepwise(network(checkpoint, target, backend, positions, pages, embed, head), parts)
+
+
 PROPOSERS: dict[type[DrafterConfig], Callable[[Parts], Proposer]] = {
     BlockConfig: _block,
     SmallModelConfig: _small,
+    Eagle3Config: partial(_reading_features, Eagle3Model),
+    MtpConfig: partial(_reading_features, MtpModel),
 }
