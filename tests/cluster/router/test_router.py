@@ -43,6 +43,16 @@ def test_drafting_stops_when_it_does_not_pay():
     assert plan(Costs(CPU.steps, draft=0.03)) == Plan()
 
 
+def test_a_stepwise_drafter_is_charged_for_each_depth():
+    block = replace(GPU, draft=0.004)
+    stepwise = replace(block, stepwise=True)
+    assert plan(block, acceptance=0.8).expected == 32
+    assert 0 < plan(stepwise, acceptance=0.8).rate < 0.7 * plan(block, acceptance=0.8).rate
+    assert plan(stepwise, acceptance=0.8).expected < 32
+    assert plan(replace(stepwise, draft=0.012), acceptance=0.8) == Plan()
+    assert plan(replace(block, draft=0.012), acceptance=0.8) != Plan()
+
+
 def test_rows_go_to_the_request_that_accepts_them():
     good, poor = choose_plans(
         CPU, [RequestStats(SpeculationOptions(), 0.9), RequestStats(SpeculationOptions(), 0.15)]

@@ -17,8 +17,10 @@ from paceline_workers.drafter.guesses import Guesses
 from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.errors import PacelineError
+from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, DraftRequest, Update
+from paceline_workers.link.server import DraftServer
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Request, Sampling
 from tests.support import (
@@ -173,6 +175,27 @@ def test_a_new_drafter_catches_up_in_pieces():
     engine.attach("a", LocalLink(DrafterEngine(drafter)))
     assert [each.accepted for each in rounds_of(finish(engine)["a"])] == [3, 3, 0]
     assert rows[:2] == [256, 121]
+
+
+def test_a_stream_moves_from_a_split_drafter_to_another():
+    target = open_target(QWEN)
+    engine, request = (
+        target_engine((), target=target),
+        Request("a", TEXT, 21, Sampling(0.9, seed=1)),
+    )
+    servers = [DraftServer(DrafterEngine(small_drafter(QWEN, target)), "127.0.0.1") for _ in "12"]
+    try:
+        first, second = (SocketLink(server.lease("target"), 5) for server in servers)
+        engine.add(request, chain(4), first)
+        commits = [commit for _ in range(4) for commit in engine.step()]
+        first.close()
+        engine.attach("a", second)
+        commits += finish(engine)["a"]
+    finally:
+        for server in servers:
+            server.close()
+    assert [each.accepted for each in rounds_of(commits)] == [4] * 4
+    assert tokens_of(commits) == tokens_of(run(engine, request))
 
 
 def retokenized(tmp_path, change):
