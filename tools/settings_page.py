@@ -26,6 +26,7 @@ run without Ray, so they take the settings down to `tensor_parallel_size`, excep
 _SECTIONS = {
     "model": "Model",
     "drafter": "Drafter",
+    "learn": "Learning",
     "dtype": "Precision",
     "max_model_len": "Batching and memory",
     "enforce_eager": "Execution",

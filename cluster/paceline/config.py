@@ -125,6 +125,17 @@ class Settings(BaseModel):
         description="Override the target's layers whose inputs the drafter reads, counted from 0, "
         "as in 2,16,29.",
     )
+    learn: str | None = Field(
+        None,
+        min_length=1,
+        description="Train a drafter on this server's replies, and keep both in this folder. It "
+        "takes over when it drafts better. Requests with a cache_salt are left out.",
+    )
+    learn_max_bytes: int = Field(
+        4 * 2**30,
+        ge=2**26,
+        description="The most bytes of replies to keep for learning. The oldest are deleted first.",
+    )
     dtype: DType = Field(
         "auto",
         description="The data type of unquantised weights and of the KV cache. auto is bfloat16 "
@@ -321,6 +332,17 @@ class Settings(BaseModel):
                 "FlashAttention's sums depend on the batch, so deterministic needs "
                 "attention_backend triton or auto"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_learning(self) -> Self:
+        if self.learn and self.drafter == "none":
+            raise ValueError("learn is set, but drafter is none: start from lookup instead")
+        if (
+            not self.learn
+            and self.learn_max_bytes != Settings.model_fields["learn_max_bytes"].default
+        ):
+            raise ValueError("learn_max_bytes is set, but learn is not")
         return self
 
     @model_validator(mode="after")

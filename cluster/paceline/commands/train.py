@@ -65,9 +65,9 @@ def train(
             advance(finished, "")
     trainer = run.trainer()
     with _progress("Training steps", trainer.step, trainer.steps) as advance:
-        for loss in trainer.train():
+        for loss in trainer.train(run.checkpoint):
             advance(1, f", loss {loss:.2f}")
-    if agreement := trainer.agreement():
+    if agreement := trainer.agreement(run.held_out()):
         shares = " ".join(f"{share:.2f}" for share in agreement)
         logger.info("Agreement with the target on held-out answers, by position: %s", shares)
     trainer.export(out, name=f"Drafter for {Path(run.models.name).name}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -16,6 +17,9 @@ from paceline.router.router import HEARTBEAT_SECONDS
 from paceline.serving.metrics import drafter_metrics
 from paceline_workers.link.lease import Lease
 
+if TYPE_CHECKING:
+    from paceline_workers.drafter.engine import DrafterEngine
+
 
 class Drafter:
     async def __init__(  # type: ignore[misc]  # Serve awaits it, on the replica's event loop.
@@ -24,9 +28,15 @@ class Drafter:
         prepare()
         # Here, so that the processes that only bind this class never load torch.
         from paceline.loading.engines import load_drafter
+        from paceline.serving.learning import Promotions
         from paceline_workers.link.server import DraftServer
 
-        engine = load_drafter(settings, models, gpu_share)
+        if models.learn:
+            promotions = Promotions(settings, models, gpu_share)
+            engine = promotions.load()
+            self._following = asyncio.create_task(promotions.follow(self._replace))
+        else:
+            engine = load_drafter(settings, models, gpu_share)
         self._server = DraftServer(engine, ray.util.get_node_ip_address())
         self._sampled, self._full = (time.monotonic(), 0.0), settings.drafter_utilization
         self._reporting = asyncio.create_task(self._report(router, gpu_ids()))
@@ -51,6 +61,12 @@ class Drafter:
 
     async def check_health(self) -> None:
         self._server.check()
+
+    def _replace(self, engine: "DrafterEngine") -> None:
+        """Targets find their links closed, take new leases, and bring this engine up to date."""
+        old, self._server = self._server, type(self._server)(engine, ray.util.get_node_ip_address())
+        old.close()
+        engine.busy_seconds += old.engine.busy_seconds
 
     async def _report(self, router: Handle, gpus: list[str]) -> None:
         while True:

@@ -214,6 +214,8 @@ def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "
         application.args["speculative_config"] = given | {"model": models.drafter}
     if models.chat_template:
         application.args["chat_template"] = models.chat_template
+    if models.learn:
+        application.args["learn"] = models.learn
     if key:
         variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: key}
         application.runtime_env = application.runtime_env | {"env_vars": variables}

@@ -17,6 +17,7 @@ from paceline.loading.models import Models
 from paceline.router.policy import SpeculationOptions
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline.serving.failover import KEEP_ALIVE_SECONDS, Alive
+from paceline.serving.metrics import learning_metrics
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
 
@@ -40,6 +41,7 @@ class Target:
         # Here, so that the processes that only bind this class never load torch.
         from paceline.deployments.leases import Leases
         from paceline.loading.engines import load_colocated, load_target
+        from paceline.serving.learning import Learning, Promotions
         from paceline.serving.service import TargetService
         from paceline_workers.link.local import LocalLink
 
@@ -56,8 +58,15 @@ class Target:
             "max_model_len": engine.model.positions,
         }
         self._collected_at = 0.0
-        self._service = TargetService(engine, settings, self._ask_router)
-        self._service.link = LocalLink(drafter) if drafter else None
+        self._learning = Learning(settings, models, engine) if models.learn else None
+        record = self._learning.recorder.offer if self._learning else None
+        self._service = service = TargetService(engine, settings, self._ask_router, record)
+        service.link = LocalLink(drafter) if drafter else None
+        if drafter and models.learn:
+            following = Promotions(settings, models, gpu_share).follow(
+                lambda promoted: service.replace_link(LocalLink(promoted))
+            )
+            self._following = asyncio.create_task(following)
         self._service.grammars.warm_up()
 
     async def generate(
@@ -122,6 +131,9 @@ class Target:
             self._collected_at, metrics = time.monotonic(), service.collect()
         ready = not service.failure and (self._leases is None or service.link is not None)
         details = self._place | service.details
+        if learning := self._learning:
+            details["learning"] = learning.progress.model_dump()
+            metrics += learning_metrics(learning.progress) if metrics else []
         replica = describe(
             "target", service.requests, ready=ready, details=details, metrics=metrics
         )

@@ -2,6 +2,7 @@
 
 from paceline.config import Settings
 from paceline.frontend.request.defaults import read_defaults
+from paceline.loading.learned import with_learning
 from paceline.loading.models import Models, choose_models
 from paceline.loading.vocabulary import read_vocabulary
 
@@ -11,4 +12,4 @@ def resolve_models(settings: Settings) -> Models:
     models, target = choose_models(settings, Models)
     read_vocabulary(target.source)
     read_defaults(target.source)
-    return models
+    return with_learning(models, settings.learn) if settings.learn else models

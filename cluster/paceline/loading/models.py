@@ -50,6 +50,8 @@ class Models:
     aliases: tuple[str, ...] = ()
     fallbacks: tuple[Choice, ...] = ()
     """What to try next, if the user did not name the drafter."""
+    learn: str | None = None
+    """The folder in which a drafter is being learned."""
 
     @property
     def names(self) -> list[str]:
@@ -131,7 +133,7 @@ def _with_first(
     change = "" if choice.reason == AS_ASKED else ". --drafter names another, or none"
     logger.info("Drafter: %s (%s)%s", choice, choice.reason, change)
     taps = _check_drafter(checkpoint, settings.speculative) if checkpoint else ()
-    return replace(models, taps=taps)
+    return models if models.learn else replace(models, taps=taps)
 
 
 def _check_drafter(

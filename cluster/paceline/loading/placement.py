@@ -14,6 +14,8 @@ def placed(settings: Settings, models: Models, gpus: int) -> Settings:
     """With `auto` decided. Two processes on one card take turns, and copy features between them."""
     if settings.placement != "auto":
         return settings
+    if settings.learn:  # A replica of its own has room for whichever drafter is promoted.
+        return settings.model_copy(update={"placement": "split"})
     ranks = settings.targets * settings.tensor_parallel_size
     # Triton's interpreter stands in for a card, and a split drafter that slow would count as dead.
     gpus = gpus or int(settings.attention_backend == "triton")
@@ -24,9 +26,10 @@ def placed(settings: Settings, models: Models, gpus: int) -> Settings:
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:
     """The share of one GPU for each rank of a target and each drafter, such that all fit."""
-    if settings.drafter_gpus and not models.draft_model:
+    needs_gpu = models.draft_model or settings.learn
+    if settings.drafter_gpus and not needs_gpu:
         raise PacelineError("drafter_gpus is set, but the lookup drafter uses no GPU")
-    on_cpu = settings.drafter_gpus == 0 or not models.draft_model
+    on_cpu = settings.drafter_gpus == 0 or not needs_gpu
     drafters = 0 if on_cpu else settings.drafter_replicas
     ranks = settings.targets * settings.tensor_parallel_size
     if gpus == 0:
@@ -42,6 +45,10 @@ def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, fl
         raise PacelineError(
             f"each of the {ranks} ranks needs a GPU of its own, and would get {target} of one: "
             "lower targets or tensor_parallel_size"
+        )
+    if settings.learn and target and not settings.drafter_replicas:
+        raise PacelineError(
+            "on a GPU, learn needs placement split: a target leaves no room for a later drafter"
         )
     return target, _round_down(drafter) if settings.drafter_gpus is None else settings.drafter_gpus
 

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.metrics_core import Metric
 
 from paceline.frontend.reply.account import Account, Ending
+from paceline_workers.learning.folder import Progress
 from paceline_workers.requests import Commit, Mode
 from paceline_workers.target.tally import Tally
 
@@ -126,6 +127,23 @@ def drafter_metrics(requests: int, busy_seconds: float) -> list[Metric]:
     return [
         gauge("drafter_requests", "Requests that a drafter holds state for.", requests),
         _counter("drafter_busy_seconds", "Time spent drafting.", busy_seconds),
+    ]
+
+
+def learning_metrics(progress: Progress) -> list[Metric]:
+    """Of the folder, so every target reports the same."""
+    judged = GaugeMetricFamily(
+        f"{_PREFIX}learning_tokens_per_round", "On held-out replies.", labels=["drafter"]
+    )
+    for name, value in (("serving", progress.serving), ("candidate", progress.candidate)):
+        if value is not None:
+            judged.add_metric([name], value)
+    return [
+        gauge("learning_replies", "Replies stored to learn from.", progress.replies),
+        gauge("learning_steps_left", "In this cycle of training.", progress.steps - progress.step),
+        _counter("learning_cycles", "Cycles of training ended.", progress.cycles),
+        _counter("learning_promotions", "Learned drafters promoted.", progress.promotions),
+        judged,
     ]
 
 

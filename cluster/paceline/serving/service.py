@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from prometheus_client.metrics_core import Metric
@@ -21,6 +21,7 @@ from paceline_workers.link.messages import Link
 from paceline_workers.requests import Commit, Request
 from paceline_workers.target.costs import StepCosts, measure_step_costs
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.sequence import Sequence
 from paceline_workers.target.thread import EngineThread
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,11 @@ class TargetService:
     """Lives on one event loop."""
 
     def __init__(
-        self, engine: TargetEngine, settings: Settings, ask_router: AskRouter | None
+        self,
+        engine: TargetEngine,
+        settings: Settings,
+        ask_router: AskRouter | None,
+        on_finish: Callable[[Sequence], None] | None = None,
     ) -> None:
         """Without `ask_router` no costs are measured, and only named modes draft."""
         self.link: Link | None = None
@@ -50,6 +55,7 @@ class TargetService:
             engine,
             on_commits=lambda commits: on_loop(self._deliver, commits),
             on_failure=lambda error: on_loop(self._fail, error),
+            on_finish=on_finish,
         )
         self._plans = PlanFollower(
             engine, self._thread, drafter_is_remote=lambda: not (self.link and self.link.local)
@@ -146,6 +152,14 @@ class TargetService:
 
     def attach(self, request_id: str, link: Link) -> None:
         self._thread.call(lambda engine: engine.attach(request_id, link))
+
+    def replace_link(self, link: Link) -> None:
+        """Move every request to another drafter, between two steps."""
+        old, self.link = self.link, link
+        for request_id in self._streams:
+            self.attach(request_id, link)
+        if old:
+            self._thread.call(lambda _: old.close())
 
     def report_soon(self) -> None:
         self._plans.report_soon()

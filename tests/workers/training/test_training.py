@@ -38,18 +38,21 @@ REQUESTS = requests_for([PROMPT, PROMPT[::-1]], TINY, frozenset(), RECIPE)
 
 def make_trainer(folder, recipe=RECIPE):
     corpus = Corpus(folder)
-    missing = [request for request in REQUESTS if request not in corpus]
-    assert sum(corpus.generate(target_engine(TAPS), missing)) == len(missing)
-    return Trainer(tiny_target(), corpus, REQUESTS, recipe, torch.device("cpu"))
+    missing = [request for request in REQUESTS if request.id not in corpus]
+    assert sum(corpus.generate(target_engine(TAPS), missing, recipe.window)) == len(missing)
+    names = [request.id for request in REQUESTS]
+    trainer = Trainer(tiny_target(), corpus.read, names, recipe, torch.device("cpu"))
+    trainer.resume(folder / "saved")
+    return trainer
 
 
 @pytest.fixture(scope="module", params=["dspark", "domino", "none"])
 def trained(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("corpus")
     trainer = make_trainer(folder, replace(RECIPE, head=request.param))
-    losses = list(trainer.train())
+    losses = list(trainer.train(folder / "saved"))
     assert losses[-1] < losses[0] / 2
-    return trainer, Corpus(folder).read(REQUESTS[0])
+    return trainer, Corpus(folder).read(REQUESTS[0].id)
 
 
 def test_the_student_computes_what_the_server_does(trained):
@@ -88,10 +91,9 @@ def test_the_written_file_drafts_what_it_learned(trained, tmp_path):
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     recipe = replace(RECIPE, epochs=5)
     unbroken, broken = make_trainer(tmp_path / "a", recipe), make_trainer(tmp_path / "b", recipe)
-    losses, steps = list(unbroken.train()), broken.train()
+    losses, steps = list(unbroken.train(tmp_path / "end")), broken.train(tmp_path / "end")
     next(steps), next(steps)
-    broken.save()
+    broken.save(tmp_path / "b" / "saved")
     resumed = make_trainer(tmp_path / "b", recipe)
-    assert list(resumed.train()) == losses[2:]
+    assert list(resumed.train(tmp_path / "end")) == losses[2:]
     assert torch.equal(resumed.student.fc.weight, unbroken.student.fc.weight)
-    assert make_trainer(tmp_path / "b", replace(recipe, layers=1)).step == 0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from paceline_workers.requests import Commit
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +20,16 @@ _CLOSE_SECONDS = 30.0  # A step that waits for a dead rank never ends.
 
 
 class EngineThread:
-    """Both callbacks run on the engine's thread. After `on_failure` it does nothing more."""
+    """The callbacks run on the engine's thread. After `on_failure` it does nothing more."""
 
     def __init__(
         self,
         engine: TargetEngine,
         on_commits: Callable[[list[Commit]], object],
         on_failure: Callable[[Exception], object],
+        on_finish: Callable[[Sequence], None] | None = None,
     ) -> None:
+        self._on_finish = on_finish
         self._engine, self._on_commits, self._on_failure = engine, on_commits, on_failure
         self.stepping_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[TargetEngine], None] | None] = queue.SimpleQueue()
@@ -47,7 +50,7 @@ class EngineThread:
         try:
             while self._take_calls():
                 self.stepping_since = time.monotonic()
-                commits = self._engine.step()
+                commits = self._engine.step(self._on_finish)
                 self.stepping_since = None
                 held += commits
                 urgent = any(commit.round is None or commit.finish_reason for commit in commits)

@@ -37,6 +37,25 @@ class Recipe:
     answers_per_step: int = 14
     anchors_per_answer: int = 48
     learning_rate: float = 0.006
+    mlp_ratio: float = 16 / 9
+    """The MLP's width over the hidden size."""
+    muon_rows: int | None = None
+    """Muon works on bands of so many rows. Whole matrices can cost it more than the gradients."""
+    recency: float = 0.0
+    """An answer is drawn in proportion to its length, times its place in the list to this power."""
+
+
+QUICK = Recipe(
+    epochs=2,
+    layers=1,
+    block_size=3,
+    draft_vocab_size=4096,
+    answers_per_step=6,
+    anchors_per_answer=96,
+    mlp_ratio=1,
+    muon_rows=128,
+)
+"""For minutes of training on a CPU, in which a small drafter gets further than a large one."""
 
 
 def taps_for(target: TargetConfig) -> tuple[int, ...]:
@@ -54,9 +73,8 @@ def requests_for(
     requests = []
     for index, prompt in enumerate(prompts):
         sampling = Sampling(_TEMPERATURES[index % len(_TEMPERATURES)], seed=index)
-        name = digest(
-            target, _TAP_DEPTHS, list(prompt), recipe.answer_tokens, sampling.temperature, index
-        )
+        sizes = recipe.answer_tokens, recipe.window
+        name = digest(target, _TAP_DEPTHS, list(prompt), sizes, sampling.temperature, index)
         requests.append(Request(name, prompt, recipe.answer_tokens, sampling, ends))
     return requests
 
@@ -74,7 +92,7 @@ def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> 
         causal=False,
         sliding_window=recipe.window,
     )
-    mlp = Mlp(intermediate_size=64 * max(1, round(stack.hidden_size / 36)))
+    mlp = Mlp(intermediate_size=64 * max(1, round(stack.hidden_size * recipe.mlp_ratio / 64)))
     heads: dict[HeadKind, Head] = {
         "dspark": Markov(markov_rank=rank, enable_confidence_head=True),
         "domino": Domino(gru_hidden_dim=2 * rank, emb_dim=rank),

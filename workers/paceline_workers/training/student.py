@@ -1,5 +1,7 @@
 """The drafter in trainable form: many blocks of one answer in a single differentiable pass."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -112,7 +114,7 @@ class Student(nn.Module):
         blocks, rows = previous.shape
         window = self.config.stack.attentions[0].sliding_window or len(features) + rows
         first, last = max(0, int(anchors.min()) - window), int(anchors.max())
-        context = self.hidden_norm(self.fc(features[first:last].float() * self.feature_scale))
+        context = self._context(features[first:last])
 
         earlier = torch.arange(first, last, device=anchors.device)
         positions = (anchors[:, None] + torch.arange(rows, device=anchors.device)).flatten()
@@ -142,6 +144,45 @@ class Student(nn.Module):
         return [weight for module in modules for weight in module.parameters() if weight.ndim == 2]
 
     @torch.no_grad()
+    def attend_nearby(self, tokens: Tensor, features: Tensor) -> None:
+        """Start the first layer off attending to the last few positions, given a sample of inputs.
+
+        Queries and the context's keys get one constant part, in RoPE's quickest dimensions. From
+        a random start, finding the previous position takes most of a short run.
+        """
+        layer = self.layers[0]
+        assert isinstance(layer, _Layer)
+        masks = torch.full_like(tokens[::2], self.config.mask_token_id)
+        inputs = {
+            "q_proj": layer.input_layernorm(self.embedding[torch.cat([tokens, masks])]),
+            "k_proj": self._context(features),
+        }
+        quick = 3.0 * (torch.arange(layer.head_dim // 2) < layer.head_dim * 3 / 16)
+        for name, rows in inputs.items():
+            # There are no biases, so find the direction in which every input is nearest to 1.
+            moments = rows.T @ rows / len(rows) + 0.02 * torch.eye(rows.shape[1])
+            constant = torch.linalg.solve(moments, rows.mean(0))
+            weight = layer.self_attn.get_parameter(f"{name}.weight")
+            weight.addr_(quick.repeat(len(weight) // len(quick)), constant)
+
+    def memory(self) -> dict[str, Tensor]:
+        """All that a later student needs to go on from this one."""
+        fixed = {"token_ids": self.token_ids, "feature_scale": self.feature_scale}
+        return self.state_dict() | fixed | {"mask": torch.tensor(self.config.mask_token_id)}
+
+    def recall(self, memory: Mapping[str, Tensor]) -> None:
+        """The draft vocabularies may differ. A token that is new to it has no rows of its own."""
+        self.feature_scale = memory["feature_scale"].clone()
+        self.config = self.config.model_copy(update={"mask_token_id": int(memory["mask"])})
+        columns = self.columns[memory["token_ids"]]
+        kept = columns < len(self.token_ids)
+        for name, weight in self.state_dict().items():
+            if name.startswith("correction.own_"):
+                weight[columns[kept]] = memory[name][: len(kept)][kept]
+            else:
+                weight.copy_(memory[name])
+
+    @torch.no_grad()
     def export(self) -> dict[str, Tensor]:
         """The tensors of an ordinary checkpoint."""
         return {
@@ -152,6 +193,10 @@ class Student(nn.Module):
             FINAL_NORM: self.norm.weight,
             "d2t": self.token_ids,
         }
+
+    def _context(self, features: Tensor) -> Tensor:
+        context: Tensor = self.hidden_norm(self.fc(features.float() * self.feature_scale))
+        return context
 
     @property
     def _words(self) -> Vocabulary:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -17,13 +17,11 @@ from paceline_workers.checkpoints.files import write_atomically
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Weights, held
 from paceline_workers.errors import PacelineError
-from paceline_workers.requests import Request
-from paceline_workers.training.corpus import Answer, Corpus
+from paceline_workers.training.corpus import Answer
 from paceline_workers.training.muon import Muon
-from paceline_workers.training.recipe import Recipe, digest, drafter_config
+from paceline_workers.training.recipe import Recipe, drafter_config
 from paceline_workers.training.student import Student
 
-HELD_OUT_EVERY = 41  # A prime, so that it never keeps step with the sets taking turns.
 _SAVE_EVERY_SECONDS = 60
 
 
@@ -33,74 +31,79 @@ class Trainer:
     def __init__(
         self,
         target: TargetCheckpoint,
-        corpus: Corpus,
-        requests: Sequence[Request],
+        read: Callable[[str], Answer],
+        names: Sequence[str],
         recipe: Recipe,
         device: torch.device,
+        earlier: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._corpus, self._recipe, self._device = corpus, recipe, device
-        outputs = {request.id: corpus.output(request) for request in requests}
-        usable = [request for request in requests if len(outputs[request.id]) > 1]
-        if not usable:
+        """It trains on the named answers, starting from an `earlier` student's `memory`."""
+        self._read, self._recipe, self._device = read, recipe, device
+        outputs = {name: own.clone() for name in names if len(own := read(name).output) > 1}
+        if not outputs:
             raise PacelineError("no answer is longer than one token, so there is nothing to learn")
-        self.held_out = usable[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
-        self._training = [r for index, r in enumerate(usable, start=1) if index % HELD_OUT_EVERY]
-        answers = [outputs[request.id] for request in self._training]
-        self._lengths = torch.tensor([len(answer) for answer in answers]).float()
+        self._names = list(outputs)
+        lengths = torch.tensor([len(output) for output in outputs.values()]).float()
+        self._shares = lengths * torch.arange(1, len(lengths) + 1) ** recipe.recency
         per_step = recipe.answers_per_step * recipe.anchors_per_answer
-        self.steps = math.ceil(recipe.epochs * int(self._lengths.sum()) / per_step)
+        self.steps = math.ceil(recipe.epochs * int(lengths.sum()) / per_step)
         self.step = 0
 
-        counts = torch.cat(answers).bincount(minlength=target.config.vocab_size)
+        counts = torch.cat([*outputs.values()]).bincount(minlength=target.config.vocab_size)
         ranked = counts.argsort(descending=True, stable=True)
-        sample = torch.cat([corpus.read(request).features[1:] for request in self._training[:32]])
+        sample = [read(name) for name in self._names[:16]]
+        features = torch.cat([each.features[1:] for each in sample])
         torch.manual_seed(0)
         self.student = Student(
             drafter_config(target.config, recipe, mask_token_id=int(ranked[-1])),
             target,
             token_ids=ranked[: recipe.draft_vocab_size].sort().values,
-            feature_scale=sample.float().square().mean(0).clamp(min=1e-8).rsqrt(),
-        ).to(device)
-        matrices = self.student.matrices()
+            feature_scale=features.float().square().mean(0).clamp(min=1e-8).rsqrt(),
+        )
+        if earlier:
+            self.student.recall(earlier)
+        else:
+            self.student.attend_nearby(torch.cat([each.output for each in sample]), features)
+        matrices = self.student.to(device).matrices()
         others = [p for p in self.student.parameters() if all(p is not m for m in matrices)]
-        self._muon = Muon(matrices)
+        self._muon = Muon(matrices, recipe.muon_rows)
         self._adam = torch.optim.AdamW(others, betas=(0.9, 0.98), eps=1e-10, weight_decay=0.01)
 
-        self._checkpoint = corpus.folder / f"{digest(recipe, list(outputs))}.pt"
-        if self._checkpoint.exists():
-            saved = torch.load(self._checkpoint, map_location=device, weights_only=True)
+    def resume(self, checkpoint: Path) -> None:
+        if checkpoint.exists():
+            saved = torch.load(checkpoint, map_location=self._device, weights_only=True)
             self.step = saved["step"]
             self.student.load_state_dict(saved["student"])
             self._muon.load_state_dict(saved["muon"])
             self._adam.load_state_dict(saved["adam"])
 
-    def train(self) -> Iterator[float]:
-        """Take the remaining steps, yielding each one's loss."""
+    def train(self, checkpoint: Path) -> Iterator[float]:
+        """Take the remaining steps, yielding each one's loss. It saves now and then."""
         saved_at = time.monotonic()
         while self.step < self.steps:
-            loss = self._take_step()
+            loss = self.take_step(seed=self.step)
             if self.step == self.steps or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                self.save()
+                self.save(checkpoint)
                 saved_at = time.monotonic()
             yield loss
 
-    def save(self) -> None:
+    def save(self, checkpoint: Path) -> None:
         state = {
             "step": self.step,
             "student": self.student.state_dict(),
             "muon": self._muon.state_dict(),
             "adam": self._adam.state_dict(),
         }
-        write_atomically(self._checkpoint, lambda path: torch.save(state, path))
+        write_atomically(checkpoint, lambda path: torch.save(state, path))
 
     @torch.no_grad()
-    def agreement(self) -> list[float]:
-        """On held-out answers, how often each draft is the target's likeliest token.
+    def agreement(self, held_out: Iterable[Answer]) -> list[float]:
+        """On these answers, how often each draft is the target's likeliest token.
 
         Each draft is given the true tokens before it, and both choose from the draft vocabulary.
         """
         generator = torch.Generator().manual_seed(0)
-        hits = [self._loss(self._corpus.read(request), generator)[1] for request in self.held_out]
+        hits = [self._loss(each, generator)[1] for each in held_out if len(each.output) > 1]
         return torch.cat(hits).nanmean(0).tolist() if hits else []
 
     def export(self, path: Path, name: str) -> None:
@@ -110,13 +113,13 @@ class Trainer:
         # The Markov table has a row for every token, and would be half of the file in Q8_0.
         write_gguf(path, checkpoint, name, "q8_0", {MARKOV_IN: GGMLQuantizationType.Q4_0})
 
-    def _take_step(self) -> float:
-        recipe, generator = self._recipe, torch.Generator().manual_seed(self.step)
-        count = min(recipe.answers_per_step, len(self._training))
+    def take_step(self, seed: int) -> float:
+        recipe, generator = self._recipe, torch.Generator().manual_seed(seed)
+        count = min(recipe.answers_per_step, len(self._names))
         total = 0.0
         self.student.zero_grad()
-        for index in self._lengths.multinomial(count, generator=generator).tolist():
-            loss = self._loss(self._corpus.read(self._training[index]), generator)[0] / count
+        for index in self._shares.multinomial(count, generator=generator).tolist():
+            loss = self._loss(self._read(self._names[index]), generator)[0] / count
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
@@ -135,9 +138,10 @@ class Trainer:
     def _loss(self, answer: Answer, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """The loss on some blocks of one answer, and their drafts' hits (NaN past its end)."""
         student, recipe = self.student, self._recipe
-        tokens, features = answer.tokens.to(self._device), answer.features.to(self._device)
-        drawn = torch.randperm(len(features) - answer.prompt_length, generator=generator)
-        anchors = (answer.prompt_length + drawn[: recipe.anchors_per_answer]).to(self._device)
+        tokens = answer.tokens[answer.first :].to(self._device)
+        features, start = answer.features.to(self._device), answer.prompt_length - answer.first
+        drawn = torch.randperm(len(features) - start, generator=generator)
+        anchors = (start + drawn[: recipe.anchors_per_answer]).to(self._device)
         positions = anchors[:, None] + torch.arange(recipe.block_size, device=self._device)
         inside = positions < len(features)
         positions = positions.clamp(max=len(features) - 1)

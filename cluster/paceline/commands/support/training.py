@@ -14,11 +14,13 @@ from paceline.loading.backends import cpu_threads
 from paceline.loading.engines import load_target
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
-from paceline_workers.training.corpus import BATCH, Corpus
-from paceline_workers.training.recipe import Recipe, requests_for, taps_for
+from paceline_workers.training.corpus import BATCH, Answer, Corpus
+from paceline_workers.training.recipe import Recipe, digest, requests_for, taps_for
 from paceline_workers.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+HELD_OUT_EVERY = 41  # A prime, so that it never keeps step with the sets taking turns.
 
 
 class TrainingRun:
@@ -43,16 +45,25 @@ class TrainingRun:
             logger.warning("Skipping %d prompts that %s", len(prompts) - len(fitting), too_long)
         self.requests = requests_for(fitting, models.target, tokenizer.end_token_ids, recipe)
         self._corpus = Corpus(work / "answers")
+        self.checkpoint = work / f"{digest(recipe, [each.id for each in self.requests])}.pt"
 
     @property
     def answered(self) -> int:
-        return sum(request in self._corpus for request in self.requests)
+        return sum(request.id in self._corpus for request in self.requests)
 
     def generate(self) -> Iterator[int]:
-        if missing := [request for request in self.requests if request not in self._corpus]:
-            yield from self._corpus.generate(load_target(self._settings, self.models), missing)
+        if missing := [request for request in self.requests if request.id not in self._corpus]:
+            engine = load_target(self._settings, self.models)
+            yield from self._corpus.generate(engine, missing, self._recipe.window)
 
     def trainer(self) -> Trainer:
         torch.set_num_threads(cpu_threads(self._settings))
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return Trainer(self._target, self._corpus, self.requests, self._recipe, device)
+        names = [each.id for at, each in enumerate(self.requests, start=1) if at % HELD_OUT_EVERY]
+        trainer = Trainer(self._target, self._corpus.read, names, self._recipe, device)
+        trainer.resume(self.checkpoint)
+        return trainer
+
+    def held_out(self) -> list[Answer]:
+        requests = self.requests[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+        return [self._corpus.read(request.id) for request in requests]

@@ -31,6 +31,7 @@ function show({ targets, drafters, ingresses, routers }) {
     count(nodes.size, "node"),
   ].join(" · ");
   byId("replicas").replaceChildren(...targets.map(targetRow), ...drafters.map(drafterRow));
+  if (targets[0]?.learning) byId("replicas").append(learningRow(targets[0].learning));
 }
 
 function rate(replica, field) {
@@ -65,4 +66,16 @@ function drafterRow(drafter) {
   const busy = Math.min(rate(drafter, "busy_seconds"), 1);
   const track = element("div", "track", bar("chain", busy));
   return row("Drafter", drafter, [`${(100 * busy).toFixed(0)}% busy`], track);
+}
+
+function learningRow({ replies, cycles, step, steps, promotions, serving }) {
+  const figures = [
+    count(replies, "reply", "replies"),
+    steps ? `cycle ${cycles + 1}, step ${step} of ${steps}` : "waiting for more",
+    count(promotions, "promotion"),
+    ...(serving ? [`${serving.toFixed(2)} tokens a round`] : []),
+  ];
+  const summary = element("span", "muted", figures.join(" · "));
+  const track = element("div", "track", bar("tree", step / steps || 0));
+  return element("div", "replica", element("span", "name", "Learning"), summary, track);
 }

@@ -1,0 +1,62 @@
+"""`paceline serve --learn` on real Ray, from the first reply to a restart."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.cluster.harness import eventually
+from tests.end_to_end.cluster import Cluster
+from tests.support import PROMPT, TINY
+
+pytestmark = [pytest.mark.ray, pytest.mark.long]
+
+LAYOUTS = {"split": ["--targets", "2"], "colocated": ["--placement", "colocated"]}
+
+
+def complete(cluster, number, mode="auto", **fields):
+    """Replies to these prompts have much in common, and repeat little within themselves."""
+    body = {"prompt": [number % 200, number // 200, *PROMPT * 3], "max_tokens": 100}
+    body |= {"temperature": 2, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    body["speculation"] = {"mode": mode, "budget": 3}
+    response = cluster.http.post("/v1/completions", json=body | fields)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["token_ids"], response.json()["speculation"]["rounds"]
+
+
+def trainers(cluster):
+    return [p for p in cluster.processes() if "paceline.loading.learner" in p.cmdline()]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_drafter_is_learned_swapped_in_under_requests_and_kept(tmp_path, layout):
+    options = [TINY, "--learn", str(tmp_path / "learned"), "--cpu-threads", "1", *LAYOUTS[layout]]
+
+    def probe(cluster):
+        tokens, rounds = complete(cluster, 999, "tree", cache_salt="private")
+        assert tokens == plain
+        return rounds
+
+    with Cluster.serve(tmp_path / "log", *options) as cluster:
+        plain, _ = complete(cluster, 999, "off", cache_salt="private")
+        before = probe(cluster)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda number: complete(cluster, number), range(100)))
+        eventually((tmp_path / "learned" / "drafter.gguf").exists, seconds=400)
+        eventually(lambda: probe(cluster) < before / 1.15)
+        eventually(lambda: cluster.total("learning_promotions_total"))
+        assert cluster.replicas()["targets"][0]["learning"]["replies"] == 100
+
+        running = trainers(cluster)
+        assert len(running) == cluster.sizes()["targets"]
+        assert {os.sched_getscheduler(each.pid) for each in running} == {os.SCHED_IDLE}
+        assert {os.getsid(each.pid) for each in running} == {os.getsid(cluster.process.pid)}
+        running[0].parent().send_signal(signal.SIGKILL)
+        eventually(
+            lambda: not running[0].is_running() or running[0].status() == psutil.STATUS_ZOMBIE
+        )
+
+    with Cluster.serve(tmp_path / "log", *options) as cluster:
+        eventually(lambda: probe(cluster) < before / 1.15)

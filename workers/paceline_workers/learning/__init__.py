@@ -1,0 +1,1 @@
+"""Training a drafter on the replies of a running server."""
