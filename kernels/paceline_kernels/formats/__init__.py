@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from paceline_kernels.formats.base import Blocks, Kernels, Matrix, Planes, Quantized, WeightFormat
 from paceline_kernels.formats.floats import FLOATS
+from paceline_kernels.formats.fp4 import MXFP4, NVFP4_SCALED, to_mxfp4, to_nvfp4
 from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, Q8_0, to_q8
+from paceline_kernels.formats.grouped import GROUPED_FORMATS, Grouped, grouped_format
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 __all__ = [
     "FLOATS",
+    "MXFP4",
+    "NVFP4_SCALED",
     "Q8_0",
     "WEIGHT_FORMATS",
     "Blocks",
+    "Grouped",
     "Kernels",
     "Matrix",
     "Planes",
@@ -26,12 +31,17 @@ __all__ = [
     "WeightFormat",
     "dense",
     "format_of",
+    "grouped_format",
+    "to_mxfp4",
+    "to_nvfp4",
     "to_q8",
     "weight_format",
 ]
 
 WEIGHT_FORMATS: dict[str, Blocks] = {
     **GGUF_FORMATS,
+    **GROUPED_FORMATS,
+    NVFP4_SCALED.name: NVFP4_SCALED,
 }
 """By the name that a checkpoint's reader gives as a tensor's type."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -33,6 +33,10 @@ class WeightFormat(ABC, Generic[M]):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], device: torch.device) -> M: ...
+
+    def can_take(self, columns: NDArray[np.intp]) -> bool:
+        starts = columns[:: self.block] // self.block * self.block
+        return bool(columns.tolist() == (starts[:, None] + range(self.block)).flatten().tolist())
 
     @abstractmethod
     def take_columns(self, matrix: M, columns: NDArray[np.intp]) -> M: ...
@@ -72,7 +76,7 @@ class Blocks(WeightFormat["Quantized"]):
         return Quantized(self, torch.empty(size, dtype=torch.uint8, device=device))
 
     def take_rows(self, matrix: Quantized, rows: Any) -> Quantized:
-        return Quantized(self, matrix.data[rows])
+        return replace(matrix, data=matrix.data[rows])
 
     def take_columns(self, matrix: Quantized, columns: NDArray[np.intp]) -> Quantized:
         blocks = matrix.data.unflatten(-1, (-1, self.block_bytes))
@@ -100,6 +104,8 @@ class Quantized:
     format: Blocks
     data: Tensor
     """[..., bytes in a row]."""
+    order: Tensor | None = None
+    """The input that each stored column multiplies, if they are not in the inputs' order."""
 
     @property
     def shape(self) -> tuple[int, ...]:

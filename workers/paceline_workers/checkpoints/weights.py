@@ -45,9 +45,8 @@ class Stored:
 
     def pick_columns(self, columns: NDArray[np.intp]) -> Stored:
         """They stay quantised, unless a cut falls inside a block."""
-        block, whole = self.format.block, self
-        starts = columns[::block] // block * block
-        if columns.tolist() != (starts[:, None] + range(block)).flatten().tolist():
+        whole = self
+        if not self.format.can_take(columns):
             whole = replace(self.convert(lambda values: values), type="F32")
 
         def read() -> Matrix:
