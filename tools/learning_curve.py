@@ -29,6 +29,7 @@ from paceline_workers.learning.folder import LearningFolder
 from tools.race import Field
 
 _MODES = parse_modes("off,auto")
+_TRAFFIC = Options.read({"max_tokens": 192, "speculation": {"mode": "auto"}})
 _MEASURING = Options.read({"max_tokens": 128, "temperature": 0})
 _STREAMS, _FIRST_BURST, _LARGEST_BURST = 32, 96, 320
 _PROBE_EVERY = 5  # Of the measuring prompts, whose four sets take turns.
@@ -67,9 +68,9 @@ class Experiment:
         streams = asyncio.Semaphore(_STREAMS)
 
         async def ask(number: int, prompt: Prompt) -> None:
-            sampling = {"temperature": 0 if number % 3 else 0.8, "seed": number}
+            own = {"temperature": 0 if number % 3 else 0.8, "seed": number}
             async with streams:
-                await self.client(prompt.prompt, Options.read({"max_tokens": 192} | sampling))
+                await self.client(prompt.prompt, _TRAFFIC.model_copy(update=own))
 
         prompts = enumerate(islice(self.traffic, size), start=self.requests)
         self.requests += len(await asyncio.gather(*(ask(*each) for each in prompts)))

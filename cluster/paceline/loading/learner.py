@@ -4,6 +4,7 @@ It reads its settings from stdin, and ends when that closes.
 """
 
 import fcntl
+import logging
 import os
 import pickle
 import signal
@@ -62,6 +63,7 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _yield_to_serving()
     configure_logging()
+    logging.getLogger("paceline.loading").setLevel(logging.WARNING)  # Its engines serve nobody.
     folder = LearningFolder(models.learn)
     with folder.lock.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

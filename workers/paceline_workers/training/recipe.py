@@ -52,6 +52,7 @@ QUICK = Recipe(
     draft_vocab_size=4096,
     answers_per_step=6,
     anchors_per_answer=96,
+    learning_rate=0.004,
     mlp_ratio=1,
     muon_rows=128,
 )
