@@ -10,7 +10,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -34,6 +36,7 @@ ENGINE_SETTINGS = (
     "quantization",
     "drafter_quantization",
     "max_model_len",
+    "rope_scaling",
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -45,6 +48,7 @@ ENGINE_SETTINGS = (
     "cpu_threads",
     "tensor_parallel_size",
 )
+_IN_JSON: Mapping[str, Any] = {"speculative_config": SpeculativeConfig, "rope_scaling": dict}
 _DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -156,6 +160,11 @@ class Settings(BaseModel):
         ge=2,
         description="The context length: the most tokens in a prompt and its output together. "
         "Default: the model's limit, or the longest that fits in memory.",
+    )
+    rope_scaling: str | None = Field(
+        None,
+        description="A JSON object to use as rope_scaling in the model's config.json, such as "
+        "YaRN's for a longer context. A config file takes a mapping.",
     )
     max_num_seqs: int = Field(
         64, ge=1, description="The most requests that one target replica runs at once."
@@ -310,13 +319,13 @@ class Settings(BaseModel):
             raise ValueError("a name cannot be empty")
         return names[0] if isinstance(names, list) and len(names) == 1 else names
 
-    @field_validator("speculative_config", mode="before")
+    @field_validator(*_IN_JSON, mode="before")
     @classmethod
-    def _check_speculative_config(cls, given: Any) -> Any:
+    def _check_json(cls, given: Any, info: ValidationInfo) -> Any:
         if given is None:
             return None
         text = given if isinstance(given, str) else json.dumps(given, default=str)
-        SpeculativeConfig.model_validate_json(text)
+        TypeAdapter(_IN_JSON[str(info.field_name)]).validate_json(text)
         return text
 
     @model_validator(mode="after")

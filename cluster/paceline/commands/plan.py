@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from paceline.loading.planning import Plan
 
 _USUAL_CARD = 24 * 2**30
-_TAKE_NO_MEMORY = ("chat_template", "attention_backend", "cpu_threads")
+_TAKE_NO_MEMORY = ("chat_template", "parse_special_tokens", "attention_backend", "cpu_threads")
 _OPTIONS = [name for name in ENGINE_SETTINGS if name not in _TAKE_NO_MEMORY]
 
 

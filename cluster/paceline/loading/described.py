@@ -25,6 +25,7 @@ from paceline_workers.checkpoints.targets import (
     folder,
     read_target_config,
 )
+from paceline_workers.checkpoints.targets.scaling import with_rope_scaling
 from paceline_workers.errors import PacelineError
 
 
@@ -39,7 +40,8 @@ class Described(Models):
     def open_target(self) -> TargetCheckpoint:
         if _has_weights(self.target) and not self.weights:
             return super().open_target()
-        return self._describe(_find(self.target), self.weights)
+        described = self._describe(_find(self.target), self.weights)
+        return with_rope_scaling(described, self.rope_scaling)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
         if self.draft_model == MTP:

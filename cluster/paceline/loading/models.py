@@ -11,11 +11,12 @@ from paceline.config import DRAFTER_OVERRIDES, Settings
 from paceline.loading.choices import AS_ASKED, Choice, drafter_choices, split_drafter
 from paceline.loading.known import PACKAGED
 from paceline.loading.pairing import match_vocabularies
+from paceline.loading.vocabulary import read_template
 from paceline.speculative_config import SpeculativeConfig
 from paceline_workers.checkpoints.drafters import MTP, DrafterCheckpoint, Overrides, open_drafter
-from paceline_workers.checkpoints.files import read_text
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
+from paceline_workers.checkpoints.targets.scaling import with_rope_scaling
 from paceline_workers.checkpoints.targets.sharding import shard
 from paceline_workers.drafter.guesses import Source
 from paceline_workers.drafter.sources import SOURCES
@@ -47,6 +48,7 @@ class Models:
     chat_template: str | None = None
     """In place of the model's own."""
     parse_special_tokens: bool = False
+    rope_scaling: str | None = None
     aliases: tuple[str, ...] = ()
     fallbacks: tuple[Choice, ...] = ()
     """What to try next, if the user did not name the drafter."""
@@ -70,7 +72,7 @@ class Models:
         return replace(self, drafter=None, sources=sources, taps=(), fallbacks=())
 
     def open_target(self) -> TargetCheckpoint:
-        return open_target(self.target)
+        return with_rope_scaling(open_target(self.target), self.rope_scaling)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
         ref = self.draft_model
@@ -96,7 +98,11 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     name, *aliases = [served] if isinstance(served, str) else served
     models = kind(name, _pin(ref), None, (), (), 0, options, template)
 
-    models = replace(models, parse_special_tokens=settings.parse_special_tokens)
+    models = replace(
+        models,
+        parse_special_tokens=settings.parse_special_tokens,
+        rope_scaling=settings.rope_scaling,
+    )
     checkpoint = models.open_target()
     target = checkpoint.config
     shard(checkpoint, 0, settings.tensor_parallel_size)
@@ -159,7 +165,7 @@ def _read_template(given: str) -> str:
 
     inline = "{{" in given or "{%" in given
     name, text = (
-        ("chat_template", given) if inline else (given, read_text(Path(given).expanduser()))
+        ("chat_template", given) if inline else (given, read_template(Path(given).expanduser()))
     )
     try:
         render_jinja_template([], chat_template=text)

@@ -44,6 +44,14 @@ def read_vocabulary(source: Path) -> Vocabulary:
     return _read_gguf(GgufFile(source))
 
 
+def read_template(path: Path) -> str:
+    """A Jinja file, or a JSON file that holds one under `chat_template`."""
+    if path.suffix != ".json":
+        return read_text(path)
+    named = parse(_Templates, read_json(path), path).by_name
+    return _one_template(named.get("default"), named.get("tool_use")) or ""
+
+
 def _folder_template(folder: Path) -> str | None:
     named: dict[str, str] = {}
     for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from transformers.utils import sentencepiece_model_pb2_new as sentencepiece
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from paceline.loading.vocabulary import read_vocabulary
+from paceline.loading.vocabulary import read_template, read_vocabulary
 from paceline_workers.errors import PacelineError
 from tests.support import SMOL, TARGETS, edited
 
@@ -122,3 +122,8 @@ def test_tools_choose_the_tool_use_template(tmp_path, layout):
     for name, tools in {"default": None, "tool_use": [{"name": "f"}]}.items():
         expected = render_jinja_template(chats, tools, chat_template=NAMED[name])
         assert render_jinja_template(chats, tools, chat_template=ours) == expected
+
+
+def test_a_json_file_named_as_the_template_is_not_taken_for_jinja(tmp_path):
+    write(tmp_path, {"chat_template.json": {"chat_template": "{{ messages }}"}})
+    assert read_template(tmp_path / "chat_template.json") == "{{ messages }}"

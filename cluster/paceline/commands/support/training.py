@@ -12,7 +12,6 @@ from paceline.frontend.preflight import resolve_models
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline.loading.backends import cpu_threads
 from paceline.loading.engines import load_target
-from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
 from paceline_workers.training.corpus import BATCH, Answer, Corpus
 from paceline_workers.training.recipe import Recipe, digest, requests_for, taps_for
@@ -29,7 +28,7 @@ class TrainingRun:
     ) -> None:
         self._settings = settings.model_copy(update={"drafter": "none", "max_num_seqs": BATCH})
         models = resolve_models(self._settings)
-        self._target, self._recipe = open_target(models.target), recipe
+        self._target, self._recipe = models.open_target(), recipe
         config = self._target.config
         self.models = replace(models, taps=taps_for(config))
 
