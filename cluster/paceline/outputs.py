@@ -67,11 +67,13 @@ def request_output(
     prompt = list(answer.completions[0].request.prompt)
     outputs = [
         CompletionOutput(
-            *(each.index, each.text, each.token_ids, each.finish_reason, each.stop_reason),
+            each.index,
+            each.text + "".join(c.name + c.arguments for c in each.calls if not c.whole),
+            *(each.token_ids, each.finish_reason, each.stop_reason),
             cumulative_logprob=None if top is None else sum(one.chosen for one in each.logprobs),
             logprobs=None if top is None else tables(each.token_ids, each.logprobs, top),
             reasoning=each.reasoning,
-            tool_calls=each.calls,
+            tool_calls=[call for call in each.calls if call.whole],
         )
         for each in choices
     ]

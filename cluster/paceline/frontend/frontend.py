@@ -13,7 +13,7 @@ from paceline.frontend.prompt.prompter import Prompt, Prompter
 from paceline.frontend.reply.account import Account
 from paceline.frontend.reply.answer import Answer
 from paceline.frontend.reply.completion import Completion
-from paceline.frontend.reply.syntax import END_THINK, THINK, Reading
+from paceline.frontend.reply.syntax import TAG, Reading
 from paceline.frontend.request.chat import Chat
 from paceline.frontend.request.defaults import read_defaults
 from paceline.frontend.request.options import Options
@@ -187,10 +187,18 @@ class Frontend:
     def _reasoning_limit(self, budget: int | None, reading: Reading) -> ReasoningLimit | None:
         if budget is None or reading.reasoning == "no":
             return None
-        opener, closer = map(self.tokenizer.tag_id, (THINK, END_THINK))
+        thinking = reading.thinking
+        opener, closer = map(
+            self.tokenizer.tag_id, (TAG.findall(thinking.opener)[0], thinking.closer)
+        )
         if opener is None or closer is None:
-            raise PacelineError(f"a thinking budget needs a model with a token for {END_THINK}")
-        return ReasoningLimit(budget, None if reading.reasoning == "open" else opener, closer)
+            raise PacelineError(
+                f"a thinking budget needs a model with a token for {thinking.closer}"
+            )
+        if reading.reasoning == "open":
+            return ReasoningLimit(budget, None, closer)
+        opening = self.tokenizer.encode(thinking.opener, add_special_tokens=False)
+        return ReasoningLimit(max(budget, len(opening)), opener, closer)
 
     def _max_tokens(self, prompt: int, options: Options, default: int | None) -> int:
         limit, asked = self.models.max_model_len, options.max_tokens

@@ -14,7 +14,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import Field
 
-from paceline.frontend.grammar.build import _json
+from paceline.frontend.grammar.lark import json_part
 from paceline.frontend.grammar.schemas import enforceable
 from paceline_workers.errors import PacelineError
 from tests.cluster.scripted import HELLO, Scripted
@@ -23,7 +23,9 @@ BYTES = LLTokenizer("byte")
 
 
 def matcher(schema):
-    return LLMatcher(BYTES, json.dumps({"grammars": [_json(schema)]}), log_level=0)
+    return LLMatcher(
+        BYTES, json.dumps({"grammars": [json_part(enforceable(schema)[0])]}), log_level=0
+    )
 
 
 def accepts(schema, value):

@@ -6,18 +6,18 @@ import json
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from paceline.frontend.grammar.calls import CallGrammar
+from paceline.frontend.grammar.lark import ANY_TEXT, Lark, either, json_part
 from paceline.frontend.grammar.precheck import try_out
 from paceline.frontend.grammar.schemas import enforceable
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline.frontend.reply.syntax import CALL, END_CALL, END_THINK, THINK, Reading
+from paceline.frontend.reply.syntax import Reading
 from paceline.frontend.request.chat import Function
 from paceline.frontend.request.fields import Json
 from paceline.frontend.request.options import StructuredOutputs
 from paceline_workers.errors import PacelineError
 
-# With free whitespace a small model can write nothing else, and the grammar can force little.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_TEXT = "/(?s:.*)/"
+_LINE_BREAKS, _NOT_AN_OBJECT = r"/\n{0,2}/", r"/(?s:\s*[^{\s].*)/"
 
 
 def needs_grammar(shape: StructuredOutputs | None, reading: Reading, must_call: bool) -> bool:
@@ -35,68 +35,51 @@ async def reply_grammar(
     tokenizer: Tokenizer, shape: StructuredOutputs | None, reading: Reading, must_call: bool
 ) -> str:
     tools = list(reading.tools.values())
-    parts = await asyncio.to_thread(
-        lambda: {f"tool{at}": _arguments(tool) for at, tool in enumerate(tools)}
-    )
-    if shape and not must_call:
-        parts["shape"] = await asyncio.to_thread(_shape, shape)
-    for name, tool, sound in zip(parts, tools, await try_out(parts.values()), strict=False):
-        if not (sound or tool.strict):
-            parts[name] = _json({"type": "object"})
-    rules = _rules(tokenizer, "shape" in parts, reading, must_call)
+    schemas = await asyncio.to_thread(lambda: {tool.name: _arguments(tool) for tool in tools})
+    shaped = [await asyncio.to_thread(_shape, shape)] if shape and not must_call else []
+    parts = [json_part(schemas[tool.name], lenient=not tool.strict) for tool in tools] + shaped
+    for tool, part, sound in zip(tools, parts, await try_out(parts), strict=False):
+        if not sound and tool.strict:  # The target will say what is wrong with it.
+            return json.dumps({"grammars": [part]})
+        if not sound:
+            schemas[tool.name] = {"type": "object"}
+    lark = Lark(tokenizer)
+    start = await asyncio.to_thread(_start, lark, reading, schemas, shaped, must_call)
+    rules = [f"start: {start}", *lark.rules]
     # llguidance would force such text as the one token, and then refuse that as special.
     if tokenizer.holds_added_token(json.dumps(parts, ensure_ascii=False).replace("\\", "")):
         rules.insert(0, '%llguidance {"no_forcing": true}')
-    named = (part | {"name": name} for name, part in parts.items())
+    named = (part | {"name": name} for name, part in lark.parts.items())
     return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
 
 
-def _rules(tokenizer: Tokenizer, shaped: bool, reading: Reading, must_call: bool) -> list[str]:
-
-    def tag(text: str) -> str:
-        token = tokenizer.tag_id(text)
-        return json.dumps(text) if token is None else f"<[{token}]>"
-
-    def text_until(name: str, text: str) -> str:
-        lazy = "[lazy]" if tokenizer.tag_id(text) is None else ""
-        return f"{name}{lazy}: {_ANY_TEXT} {tag(text)}"
-
-    rules, bodies = [], []
-    if reading.tools:
-        key = "parameters" if reading.bare_calls else "arguments"
-        openings = (json.dumps(f'{{"name": "{name}", "{key}": ') for name in reading.tools)
-        rules.append("call: " + " | ".join(f'{o} @tool{at} "}}"' for at, o in enumerate(openings)))
-        rules.append(f'closed: "\\n" call "\\n" {tag(END_CALL)}')
-        one, between = ("call", '"; "') if reading.bare_calls else (f"{tag(CALL)} closed", '"\\n"')
-        bodies.append(one if reading.one_call else f"{one} ({between} {one})*")
-    if shaped:
-        bodies.append("@shape")
-    elif reading.bare_calls and not must_call:
-        bodies.append("/(?s:\\s*[^{\\s].*)/")
-    elif not must_call:
-        rules.append(text_until("remark", CALL))
-        bodies = [f"(remark closed)* {_ANY_TEXT}"]
+def _start(
+    lark: Lark, reading: Reading, schemas: dict[str, Json], shaped: list[Json], must_call: bool
+) -> str:
+    thinking, thought, answer = reading.thinking, "", ""
     if reading.reasoning != "no":
-        rules.append(text_until("thought", END_THINK))
-    thought = "thought /\\n{0,2}/"
-    opening = {"no": "", "maybe": f"({tag(THINK)} {thought})?", "open": thought}[reading.reasoning]
-    return [f"start: {opening} ({' | '.join(bodies)})", *rules]
+        thought = f"{lark.text_until(thinking.closer)} {lark.form(thinking.turn) or _LINE_BREAKS}"
+        answer = lark.form("".join(thinking.answers[:1]))
+    if reading.reasoning == "maybe":
+        thought = f"({lark.form(thinking.opener)} {thought})?"
+    calls = CallGrammar(lark, reading, schemas)
+    bodies = [f"{answer} {lark.part(each)}" for each in shaped]
+    if not (shaped or must_call):
+        if not reading.calls.alone:
+            return f"{thought} {calls.among_text()}"
+        bodies.append(f"{answer} {ANY_TEXT}" if answer else _NOT_AN_OBJECT)
+    return f"{thought} {either([*bodies, calls.only()] if reading.tools else bodies)}"
 
 
 def _arguments(tool: Function) -> Json:
     schema = tool.parameters or {"additionalProperties": False}
-    return _json({"type": "object"} | schema, lenient=not tool.strict)
-
-
-def _json(schema: Json, lenient: bool = False) -> Json:
-    return {
-        "json_schema": enforceable(schema)[0] | {"x-guidance": _ONE_LINE | {"lenient": lenient}}
-    }
+    return enforceable({"type": "object"} | schema)[0]
 
 
 def _shape(shape: StructuredOutputs) -> Json:
     if shape.json_schema is not None or shape.json_object:
-        return _json({"type": "object"} if shape.json_schema is None else shape.json_schema)
+        schema = {"type": "object"} if shape.json_schema is None else shape.json_schema
+        return json_part(enforceable(schema)[0])
     if shape.choice:
         choices = (json.dumps(each, ensure_ascii=False) for each in shape.choice)
         return {"lark_grammar": f"start: {' | '.join(choices)}"}

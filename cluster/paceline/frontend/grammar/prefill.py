@@ -5,7 +5,7 @@ import re
 from llguidance import LLMatcher
 
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline.frontend.reply.syntax import END_THINK, THINK, Reading
+from paceline.frontend.reply.syntax import Reading
 from paceline.frontend.request.chat import Chat
 from paceline.frontend.request.options import StructuredOutputs
 from paceline_workers.errors import PacelineError
@@ -26,8 +26,8 @@ def grammar_prefix(
     if not shape or chat.must_call or reading.reasoning == "open":
         return []
     vocabulary, begun = tokenizer.for_grammars, chat.messages[-1].content
-    if THINK in begun:
-        begun = begun.partition(END_THINK)[2].lstrip()
+    if reading.thinking.opener in begun:
+        begun = begun.partition(reading.thinking.closer)[2].lstrip()
     is_json = shape.json_schema is not None or bool(shape.json_object)
     if is_json:  # The grammar has no line breaks or indents.
         begun = _STRING_OR_LAYOUT.sub(r"\1", _FENCE.sub("", begun))

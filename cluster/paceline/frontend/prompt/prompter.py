@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from paceline.errors import ContextFull
 from paceline.frontend.prompt.rendering import template_inputs
+from paceline.frontend.prompt.template import Template
 from paceline.frontend.prompt.tokenizer import Tokenizer
-from paceline.frontend.reply.syntax import TAGS, Reading, Syntax
+from paceline.frontend.reply.syntax import HERMES, THINKINGS, Reading
 from paceline.frontend.request.chat import Chat
 from paceline.frontend.request.fields import Json
 from paceline.loading.models import Models
@@ -26,8 +27,10 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, config: TargetConfig, models: Models) -> None:
         self.tokenizer = Tokenizer(config, models.template_options, models.chat_template)
-        self._syntax = Syntax.of(self.tokenizer.template or "")
-        self._quote = None if models.parse_special_tokens else self.tokenizer.quoter(TAGS)
+        self._template = template = Template(
+            self.tokenizer.template or "", self.tokenizer.render_chat
+        )
+        self._quote = None if models.parse_special_tokens else self.tokenizer.quoter(template.tags)
         self.limit, self._vocab_size = models.max_model_len, config.vocab_size
         self._needs_marks = any(
             not isinstance(each.mixer, Attention) or each.mixer.sliding_window
@@ -40,19 +43,19 @@ class Prompter:
         return Prompt(tokens)
 
     def chat(self, chat: Chat) -> Prompt:
-        messages, variables = template_inputs(
-            self._quote(chat) if self._quote else chat, self._syntax
-        )
+        template = self._template
+        messages, variables = template_inputs(self._quote(chat) if self._quote else chat, template)
         continued = chat.continue_final_message
         text = self.tokenizer.render_chat(
             messages, chat.add_generation_prompt, variables | {"continue_final_message": continued}
         )
         tokens = self.raw(text, add_special_tokens=False).tokens
         reading = Reading(
-            self._syntax.reasoning_after(text, messages[-1]["content"] if continued else ""),
+            template.reasoning_after(text, (continued and messages[-1]["content"]) or ""),
             {function.name: function for function in chat.callable},
-            bare_calls=self._syntax.calls == "bare",
-            one_call=chat.one_call,
+            template.calls or HERMES,
+            template.thinking or THINKINGS[-1],
+            chat.one_call,
         )
         return Prompt(tokens, self._marks(messages, variables, tokens), reading)
 

@@ -1,42 +1,40 @@
 """A chat as its template wants it."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import takewhile
 
-from paceline.frontend.reply.syntax import CALL, END_CALL, Syntax
+from paceline.frontend.prompt.repairs import REPAIRS, Repair, calls_as_text, merged, one_call_each
+from paceline.frontend.prompt.template import Template
+from paceline.frontend.reply.syntax import CALL_SYNTAXES, HERMES, CallSyntax
+from paceline.frontend.reply.values import dumped
 from paceline.frontend.request.chat import Chat, Message
 from paceline.frontend.request.fields import Json
 
-_HOW_TO_CALL = f"""To use a tool, write:
-{CALL}
-{{"name": <its name>, "arguments": <a JSON object>}}
-{END_CALL}
-These are the tools:
-"""
 
-
-def template_inputs(chat: Chat, syntax: Syntax) -> tuple[list[Json], Json]:
+def template_inputs(chat: Chat, template: Template) -> tuple[list[Json], Json]:
     """The messages, and the template's other variables."""
     messages = [_plain(message) for message in chat.messages]
-    tools = [
-        {
-            "type": "function",
-            "function": tool.function.model_dump(exclude_none=True, exclude={"strict"}),
-        }
-        for tool in (chat.tools if chat.callable else ())
-    ]
     variables: Json = {}
     if effort := chat.reasoning_effort:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    if syntax.calls is None:
-        messages = _with_tools_as_text(messages, tools)
-    elif tools:
-        variables["tools"] = tools
-    if syntax.calls == "bare":
-        messages = [piece for message in messages for piece in _one_call_each(message)]
-    while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
-        _join(messages[0], messages.pop(1)["content"])  # Many templates allow only one.
-    return messages, variables | chat.chat_template_kwargs
+    variables |= chat.chat_template_kwargs
+    if template.calls is None:
+        messages = list(calls_as_text(messages))
+    elif template.calls is CALL_SYNTAXES["llama"]:
+        messages = list(one_call_each(messages))
+    if chat.callable:
+        functions = [
+            t.function.model_dump(exclude_none=True, exclude={"strict"}) for t in chat.tools
+        ]
+        if tools := template.calls and _as_tools(functions, template, variables):
+            variables["tools"] = tools
+        else:
+            listed = {"role": "system", "content": _listing(functions, template.calls or HERMES)}
+            messages.insert(int(messages[0]["role"] == "system"), listed)
+    if system := list(takewhile(lambda each: each["role"] == "system", messages)):
+        messages[: len(system)] = [merged(system)]  # Many templates allow only one.
+    repairs = _needed(messages, template, chat.add_generation_prompt, variables)
+    return list(map(template.spelt, _repaired(messages, repairs))), variables
 
 
 def _plain(message: Message) -> Json:
@@ -46,33 +44,38 @@ def _plain(message: Message) -> Json:
     return values | {"role": "system"} if message.role == "developer" else values
 
 
-def _one_call_each(message: Json) -> list[Json]:
-    """Llama 3's template refuses more."""
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+def _as_tools(functions: list[Json], template: Template, variables: Json) -> list[Json] | None:
+    """Some templates fail on a function without a description, and some show no tools at all."""
+    for defaults in ({}, {"description": "", "parameters": {"type": "object", "properties": {}}}):
+        tools = [{"type": "function", "function": f | defaults | f} for f in functions]
+        if template.takes(tools, variables):
+            return tools
+    return None
 
 
-def _with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a template that would drop them."""
-    written: list[Json] = []
-    answering = False
-    for message in messages:
-        for call in message.pop("tool_calls", ()):
-            _join(
-                message, f"{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{END_CALL}"
-            )
-        if message["role"] == "tool":
-            if not answering:
-                written.append({"role": "user", "content": ""})
-            _join(written[-1], f"<tool_response>\n{message['content']}\n</tool_response>")
-        else:
-            written.append(message)
-        answering = message["role"] == "tool"
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        at = int(written[0]["role"] == "system")
-        written.insert(at, {"role": "system", "content": _HOW_TO_CALL + listed})
-    return written
+def _listing(functions: list[Json], syntax: CallSyntax) -> str:
+    example = (HERMES if syntax.pairs else syntax).written("<its name>", "<a JSON object>")
+    listed = "\n".join(map(dumped, functions))
+    return f"To use a tool, write:\n{example}\nThese are the tools:\n{listed}"
 
 
-def _join(message: Json, more: str) -> None:
-    message["content"] = "\n\n".join(filter(None, [message["content"], more]))
+def _needed(messages: list[Json], template: Template, reply: bool, variables: Json) -> list[Repair]:
+    """The repairs without which the template would fail, or lose some text.
+
+    What a template takes depends on the whole order of a chat, so this is tried on its outline.
+    """
+    outline, keeps = template.keeper(messages, reply, variables)
+    repairs = list(REPAIRS)
+    if keeps(outline) or not keeps(sound := _repaired(outline, repairs)):
+        return []
+    for repair in sorted(REPAIRS, key=REPAIRS.__getitem__, reverse=True):
+        fewer = [each for each in repairs if each is not repair]
+        if (plainer := _repaired(outline, fewer)) == sound or keeps(plainer):
+            repairs, sound = fewer, plainer
+    return repairs
+
+
+def _repaired(messages: list[Json], repairs: Iterable[Repair]) -> list[Json]:
+    for repair in repairs:
+        messages = list(repair(messages))
+    return messages

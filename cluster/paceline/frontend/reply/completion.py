@@ -8,9 +8,9 @@ from typing import Literal
 from paceline.errors import Overloaded, Unavailable
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline.frontend.reply.account import Account
-from paceline.frontend.reply.parser import Part, ReplyParser, Text
+from paceline.frontend.reply.parser import Part, ReplyParser
 from paceline.frontend.reply.stops import StopScanner
-from paceline.frontend.reply.syntax import TAGS, Call, Reading
+from paceline.frontend.reply.syntax import Call, Reading
 from paceline.frontend.request.options import Options
 from paceline_workers.errors import PacelineError
 from paceline_workers.prediction import PredictionMatcher
@@ -38,7 +38,13 @@ class Delta:
 
     @property
     def calls(self) -> list[Call]:
-        return [part for part in self.parts if isinstance(part, Call)]
+        """Those that begin in this delta, with as much of their arguments as it holds."""
+        return [Call(name, "".join(texts)) for name, *texts in self._by_call()[1:]]
+
+    @property
+    def more_arguments(self) -> str:
+        """Of a call that began in an earlier delta."""
+        return "".join(self._by_call()[0])
 
     def extend(self, later: "Delta") -> None:
         self.parts += later.parts
@@ -48,7 +54,16 @@ class Delta:
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
     def _joined(self, kind: str) -> str:
-        return "".join(p.text for p in self.parts if isinstance(p, Text) and p.kind == kind)
+        return "".join(p.text for p in self.parts if p.kind == kind)
+
+    def _by_call(self) -> list[list[str]]:
+        texts: list[list[str]] = [[]]
+        for kind, text in self.parts:
+            if kind == "call":
+                texts.append([text])
+            elif kind == "arguments":
+                texts[-1].append(text)
+        return texts
 
 
 class Completion:
@@ -69,8 +84,9 @@ class Completion:
         self.prediction = PredictionMatcher(request.prediction) if request.prediction else None
         self._commits, self._tokenizer = commits, tokenizer
         self._options, self._on_end = options, on_end
-        tags = TAGS if reading.tools or reading.reasoning != "no" else ()
-        self._decode = tokenizer.stream(request.prompt[-1], tags, options.skip_special_tokens)
+        self._decode = tokenizer.stream(
+            request.prompt[-1], reading.tags, options.skip_special_tokens
+        )
         self._scanner, self._parser = StopScanner(options.stop), ReplyParser(reading)
         self._undecoded: list[int] = []
 
@@ -136,6 +152,7 @@ class Completion:
             )
         delta.parts += self._parser.finish()
         self.account.ending = reason
-        delta.finish_reason = "tool_calls" if reason == "stop" and self._parser.calls else reason
+        called = self._parser.calls and not self._parser.broken_calls
+        delta.finish_reason = "tool_calls" if reason == "stop" and called else reason
         own = (token for token in delta.token_ids[-1:] if token in self._options.stop_token_ids)
         delta.stop_reason = self._scanner.found or next(own, None)

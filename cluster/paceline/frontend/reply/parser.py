@@ -1,135 +1,114 @@
 """Splitting a reply into reasoning, content and tool calls, the same however it is cut."""
 
-from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
-from paceline.frontend.reply.syntax import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    THINK,
-    Call,
-    Reading,
-    read_call,
-)
+from paceline.frontend.reply.calls import CallReader
+from paceline.frontend.reply.reader import BLANKS, NEWLINES, Reader, Step
+from paceline.frontend.reply.syntax import CallSyntax, Reading
 
-_BARE_OPENINGS = ('{"name"', '{"type"')
+Kind = Literal["content", "reasoning", "call", "arguments"]
 
 
-class Text(NamedTuple):
-    kind: Literal["content", "reasoning"]
+class Part(NamedTuple):
+    kind: Kind
     text: str
-
-
-Part = Text | Call
-_Step = Iterator[Part]
+    """Of a call, its name. The arguments that follow are its own."""
 
 
 class ReplyParser:
-    """Each state takes what it can of the unread text, and either moves on or waits for more.
-
-    A call is given out whole, once it has closed and parsed. One that never does is content.
-    """
-
     def __init__(self, reading: Reading) -> None:
-        self.calls = 0
-        self._reading, self._unread = reading, ""
-        self._gap, self._strip, self._searched = "", "", 0
-        self._body = self._bare_start if reading.bare_calls and reading.tools else self._content
-        self._state: Callable[[], _Step] = self._body
-        if reading.reasoning == "maybe":
-            self._state = self._start
-        elif reading.reasoning == "open":
-            self._state, self._strip = self._reasoning, "\n"
-
-    @property
-    def reasoning(self) -> bool:
-        return self._state == self._reasoning
-
-    @property
-    def done(self) -> bool:
-        return self._reading.one_call and self.calls > 0
+        self.reasoning, self.done = reading.reasoning == "open", False
+        self.calls = self.broken_calls = 0
+        self._reading, self._reader = reading, Reader()
+        self._parts: list[Part] = []
+        self._steps = self._reply()
+        syntaxes, thinking = reading.syntaxes, reading.thinking
+        heads = [each.opening or head for each in syntaxes for head in each.heads]
+        loose = [head for each in syntaxes for head in each.loose_heads if head]
+        self._after_content = (*thinking.marks, *dict.fromkeys(heads), *loose)
+        # Models sometimes go straight from their reasoning to a call.
+        self._after_reasoning = (thinking.closer, *(() if reading.calls.alone else heads))
 
     def feed(self, text: str) -> list[Part]:
-        self._unread += text
-        parts: list[Part] = []
-        before = None
-        while self._state != before and not self.done:
-            if self._strip:
-                self._unread = self._unread.lstrip(self._strip)
-                if not self._unread:
-                    break
-                self._strip = ""
-            before = self._state
-            parts += before()
-        return [part for part in parts if isinstance(part, Call) or part.text]
+        self._reader.feed(text)
+        next(self._steps, None)
+        parts, self._parts = self._parts, []
+        return parts
 
     def finish(self) -> list[Part]:
-        rest = self._gap + self._unread
-        if self.done or not rest:
-            return []
-        return [Text("reasoning" if self.reasoning else "content", rest)]
+        self._reader.ended = True
+        return self.feed("")
 
-    def _start(self) -> _Step:
-        text = self._unread.lstrip()
-        if text.startswith(THINK):
-            self._state, self._unread, self._strip = self._reasoning, text[len(THINK) :], "\n"
-        elif not THINK.startswith(text):
-            self._state = self._body
-        yield from ()
+    def _write(self, kind: Kind, text: str) -> None:
+        if text:
+            self._parts.append(Part(kind, text))
 
-    def _reasoning(self) -> _Step:
-        """Models sometimes go straight to a call."""
-        tagged = self._reading.tools and not self._reading.bare_calls
-        text, closed = self._take_until((END_THINK, CALL) if tagged else (END_THINK,), "\n")
-        yield Text("reasoning", text)
-        if closed:
-            self._unread, self._gap = self._unread.removeprefix(END_THINK), ""
-            self._state, self._strip = self._body, "\n"
+    def _reply(self) -> Step[None]:
+        reader, thinking = self._reader, self._reading.thinking
+        may_think = self._reading.reasoning == "maybe"
+        while not self.done and (yield from reader.peek(1)):
+            if self.reasoning or (may_think and (yield from reader.take(thinking.opener))):
+                may_think = False
+                yield from self._thought()
+            elif mark := (yield from self._mark()):
+                may_think = mark == thinking.turn
+            else:
+                may_think = False
+                if not (yield from self._calls()):
+                    yield from self._content()
 
-    def _content(self) -> _Step:
-        if self._reading.bare_calls or not self._reading.tools:
-            text, self._unread = self._unread, ""
-        else:
-            text, opened = self._take_until((CALL,), " \n")
-            if opened:
-                self._state, self._searched = self._call, 0
-        yield Text("content", text)
+    def _mark(self) -> Step[str]:
+        for mark in self._reading.thinking.marks:
+            if (yield from self._reader.take(mark)):
+                return mark
+        return ""
 
-    def _bare_start(self) -> _Step:
-        squeezed = "".join(self._unread.split())
-        if squeezed.startswith(_BARE_OPENINGS):
-            self._state, self._searched = self._call, 0
-        elif not any(opening.startswith(squeezed) for opening in _BARE_OPENINGS):
-            self._state = self._content
-        yield from ()
+    def _thought(self) -> Step[None]:
+        self.reasoning = True
+        yield from self._reader.skip(NEWLINES)
+        ends, write = self._after_reasoning, partial(self._write, "reasoning")
+        while self.reasoning and (yield from self._reader.peek(1)):
+            end = yield from self._reader.until(ends, NEWLINES, write)
+            if end == self._reading.thinking.closer:
+                self.reasoning = False
+                yield from self._reader.take(end)
+                yield from self._reader.skip(NEWLINES)
+            elif not (end and (yield from self._calls())):
+                write(self._reader.advance(1))
 
-    def _call(self) -> _Step:
-        """An argument may itself hold the closing text, so each one is tried in turn."""
-        bare, tools = self._reading.bare_calls, self._reading.tools
-        closing = "}" if bare else END_CALL
-        while (at := self._unread.find(closing, self._searched)) >= 0:
-            self._searched = end = at + len(closing)
-            call = read_call(self._unread[:end] if bare else self._unread[len(CALL) : at], tools)
-            start = 0 if call or bare else self._unread.rfind(CALL, 0, at)
-            if start:  # What came before was malformed, or only spoke of the tag.
-                call = read_call(self._unread[start + len(CALL) : at], tools)
-            if call and (call.name in tools or not (bare or start)):
-                if start:
-                    yield Text("content", self._gap + self._unread[:start].rstrip(" \n"))
-                self.calls += 1
-                self._unread, self._gap = self._unread[end:], ""
-                self._state, self._strip = self._body, " \n;" if bare else " \n"
-                yield call
-                return
+    def _content(self) -> Step[None]:
+        """Up to the next mark or possible call. Its first character is known to begin neither."""
+        write = partial(self._write, "content")
+        while (yield from self._reader.peek(1)):
+            write(self._reader.advance(1))
+            if (yield from self._reader.until(self._after_content, BLANKS, write)):
+                break
 
-    def _take_until(self, tags: tuple[str, ...], blanks: str) -> tuple[str, bool]:
-        """The text that is surely neither a tag nor the blanks before it, and whether one came."""
-        text = self._gap + self._unread
-        at = min((text.index(tag) for tag in tags if tag in text), default=-1)
-        if not (found := at >= 0):
-            ends = range(max(0, len(text) - max(map(len, tags))), len(text) + 1)
-            at = next(end for end in ends if any(tag.startswith(text[end:]) for tag in tags))
-        sure = text[:at].rstrip(blanks)
-        self._gap, self._unread = text[len(sure) : at], text[at:]
-        return sure, found
+    def _calls(self) -> Step[bool]:
+        """Whether any came next."""
+        reader = self._reader
+        for syntax in self._reading.syntaxes:
+            if (yield from self._call(syntax, syntax.opening)):
+                while not self.done and (yield from self._call(syntax, syntax.between)):
+                    pass
+                if not self.done:
+                    if not (yield from reader.take(syntax.closing or syntax.between)):
+                        reader.drop_stump()
+                    yield from reader.skip(BLANKS)
+                return True
+        return False
+
+    def _call(self, syntax: CallSyntax, before: str) -> Step[bool]:
+        write = partial(self._write, "arguments")
+        call = CallReader(self._reader, syntax, self._reading.tools, self._open, write)
+        if not (yield from call.read(before)):
+            return False
+        self.broken_calls += not call.whole
+        self.done = self._reading.one_call and call.whole
+        return True
+
+    def _open(self, name: str) -> None:
+        self.reasoning = False
+        self.calls += 1
+        self._write("call", name)

@@ -1,35 +1,174 @@
-"""How each family of models writes its reasoning and its tool calls."""
+"""How each family of models writes its reasoning and its tool calls.
 
-import contextlib
-import json
+The parser and the grammars are both made from these forms. A form is literal text, but its blanks
+are optional, and `{name}`, `{key}` and `{id}` stand for words.
+"""
+
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import pydantic_core
 
 from paceline.frontend.request.chat import Function
-from paceline.frontend.request.fields import Json
 
-THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+TAG = re.compile(r"(<[^<>\s=]+>|\[[A-Z_/]+\])")
+"""What a tokenizer may have one special token for."""
 
-_QWEN_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_QWEN_ARGUMENT = re.compile(
-    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments in tags of their own. Strings are written raw, and all else as JSON."""
+
+    key: str
+    after_value: str
+    end: str
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """Calls are `opening`, then a head, the arguments and `tail` for each, then `closing`."""
+
+    heads: tuple[str, ...]
+    tail: str = ""
+    opening: str = ""
+    between: str = ""
+    closing: str = ""
+    loose_heads: tuple[str, ...] = ()
+    """Ordinary text may look like these, so they count only with the name of a tool."""
+    envelope: str = ""
+    """If the name and the arguments are in one JSON object, the key of the arguments."""
+    has_id: bool = False
+    """Whether that object ends with an id."""
+    pairs: Pairs | None = None
+    quote: str = ""
+    """What encloses raw strings, in a JSON whose keys are bare and sorted."""
+    alone: bool = False
+    """Whether a reply either calls or talks."""
+
+    @property
+    def head(self) -> str:
+        return (self.heads + self.loose_heads)[0]
+
+    @property
+    def tag(self) -> str:
+        """The first, if there is any."""
+        return "".join(TAG.findall(self.opening + self.head)[:1])
+
+    @property
+    def call_after_value(self) -> str:
+        """In a raw value, this shows that the model forgot to close it."""
+        return f"{self.pairs.end} {self.tail} {self.tag}" if self.pairs else ""
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        pairs = vars(self.pairs).values() if self.pairs else ()
+        return (self.opening, *self.heads, *pairs, self.quote, self.tail, self.closing)
+
+    def written(self, name: str, arguments: str, head: str = "", call_id: str = "call00001") -> str:
+        """One call, from the texts of its parts."""
+        if self.envelope:
+            arguments = f'{{"name": {name}, "{self.envelope}": {arguments}}}'
+        head = (head or self.head).format(name=name, id=call_id)
+        return self.opening + head + arguments + self.tail + self.closing
+
+
+HERMES = CallSyntax(("<tool_call>\n",), "\n</tool_call>", between="\n", envelope="arguments")
+_DEEPSEEK = CallSyntax(
+    ("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",),
+    "<｜tool▁call▁end｜>",
+    opening="<｜tool▁calls▁begin｜>",
+    closing="<｜tool▁calls▁end｜>",
 )
-_LAGUNA_FUNCTION = re.compile(r"([\w.:/-]+)\s*(<arg_key>.*</arg_value>|)", re.DOTALL)
-_LAGUNA_ARGUMENT = re.compile(
-    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))", re.DOTALL
+_TO, _COMMENTARY = " to=functions.{name}", "<|channel|>commentary"
+CALL_SYNTAXES = {
+    "hermes": HERMES,
+    "qwen3-coder": CallSyntax(
+        ("<tool_call>\n<function={name}>\n",),
+        "\n</tool_call>",
+        between="\n",
+        loose_heads=("<function={name}>\n",),
+        pairs=Pairs("<parameter={key}>\n", "\n</parameter>\n", "</function>"),
+    ),
+    "glm": CallSyntax(
+        ("<tool_call>{name}\n",),
+        between="\n",
+        pairs=Pairs("<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>\n", "</tool_call>"),
+    ),
+    "mistral": CallSyntax(("[TOOL_CALLS]{name}[ARGS]",)),
+    "mistral-small": CallSyntax(("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]",)),
+    "mistral-nemo": CallSyntax(
+        ("",),
+        opening="[TOOL_CALLS] [",
+        between=", ",
+        closing="]",
+        envelope="arguments",
+        has_id=True,
+    ),
+    "deepseek-v3.1": _DEEPSEEK,
+    "deepseek-r1": replace(
+        _DEEPSEEK,
+        heads=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",),
+        tail="\n```" + _DEEPSEEK.tail,
+        between="\n",
+    ),
+    "gemma": CallSyntax(("<|tool_call>call:{name}",), "<tool_call|>", quote='<|"|>'),
+    "harmony": CallSyntax(
+        tuple(
+            f"{address}{kind}<|message|>"
+            for channel in (_COMMENTARY, "<|channel|>analysis")
+            for address in (channel + _TO, _TO + channel)
+            for kind in (" <|constrain|>json", " json", "")
+        ),
+        "<|call|>",
+        between="<|start|>assistant",
+        alone=True,
+    ),
+    "llama": CallSyntax((), between="; ", loose_heads=("",), envelope="parameters", alone=True),
+}
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opener: str
+    closer: str
+    turn: str = ""
+    """What follows `closer`, if reasoning is a message of its own."""
+    answers: tuple[str, ...] = ()
+    """The headers of the messages that are content."""
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """What is dropped from the content."""
+        return (self.turn, *self.answers, self.closer) if self.turn else ()
+
+
+THINKINGS = (
+    Thinking(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|start|>assistant",
+        ("<|channel|>final<|message|>", f"{_COMMENTARY}<|message|>"),
+    ),
+    Thinking("<|channel>thought\n", "<channel|>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<think>", "</think>"),
 )
-_TWO_CALLS = re.compile(r"</tool_call>\s*<tool_call>")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Call(NamedTuple):
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object. If the call was cut off or went wrong, it is only the start of one."""
+
+    @property
+    def whole(self) -> bool:
+        try:
+            return isinstance(pydantic_core.from_json(self.arguments), dict)
+        except ValueError:
+            return False
 
 
 @dataclass(frozen=True)
@@ -38,98 +177,21 @@ class Reading:
 
     reasoning: Literal["no", "maybe", "open"]
     tools: Mapping[str, Function]
-    bare_calls: bool = False
-    """As in Llama 3: a reply that calls is JSON objects and nothing else."""
+    calls: CallSyntax = HERMES
+    thinking: Thinking = THINKINGS[-1]
     one_call: bool = False
 
+    @cached_property
+    def syntaxes(self) -> list[CallSyntax]:
+        """Its own, and those that start with the same tag, since models mix them up."""
+        others = (each for each in CALL_SYNTAXES.values() if each != self.calls)
+        kin = [each for each in others if each.tag == self.calls.tag]
+        return [self.calls, *kin] if self.tools else []
 
-@dataclass(frozen=True)
-class Syntax:
-    """Read from the chat template, since a fine-tune need not keep its family's."""
-
-    reasons: bool
-    calls: Literal["tagged", "bare"] | None
-    """None if the template has no syntax that we know."""
-
-    @classmethod
-    def of(cls, template: str) -> "Syntax":
-        reasons = END_THINK in template
-        if CALL in template:
-            return cls(reasons, "tagged")
-        return cls(reasons, "bare" if "ipython" in template and "parameters" in template else None)
-
-    def reasoning_after(self, prompt: str, begun: str) -> Literal["no", "maybe", "open"]:
-        """`begun` is the start of the reply, if the prompt ends with one."""
-        end = prompt.rstrip()
-        if self.reasons and (end.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK)):
-            return "open"
-        return "maybe" if self.reasons and not begun and not end.endswith(END_THINK) else "no"
-
-
-def read_call(body: str, tools: Mapping[str, Function]) -> Call | None:
-    """What stands between the tags, in any of the three forms."""
-    body = body.strip()
-    with contextlib.suppress(ValueError):
-        if body.startswith("{"):
-            value = pydantic_core.from_json(body)
-            return _call(value.get("name"), value.get("arguments", value.get("parameters", {})))
-        if _TWO_CALLS.search(body):  # The first left a value open.
-            return None
-        for function, argument in (
-            (_QWEN_FUNCTION, _QWEN_ARGUMENT),
-            (_LAGUNA_FUNCTION, _LAGUNA_ARGUMENT),
-        ):
-            if (found := function.fullmatch(body)) and not argument.sub("", found[2]).strip():
-                schema = (tools[found[1]].parameters if found[1] in tools else None) or {}
-                pairs = argument.findall(found[2])
-                return _call(found[1], {key: _typed(raw, key, schema) for key, raw in pairs})
-    return None
-
-
-def _call(name: object, arguments: object) -> Call | None:
-    if isinstance(arguments, str):
-        arguments = pydantic_core.from_json(arguments)
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        return None
-    return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-
-
-def _typed(raw: str, key: str, schema: Json) -> Any:
-    """Strings are written raw and all else as JSON, so only the schema can tell 7 from "7"."""
-    properties = schema.get("properties")
-    types = _types(properties.get(key) if isinstance(properties, dict) else None, schema)
-    try:
-        value = pydantic_core.from_json(_PYTHON_WORDS.get(raw.strip(), raw), allow_inf_nan=False)
-    except ValueError:
-        return raw
-    return raw if "string" in types and not types & _types_of(value) - {"string"} else value
-
-
-def _types(schema: Any, root: Json) -> set[str]:
-    types: set[str] = set()
-    pending, followed = [schema], set()
-    while pending:
-        if not isinstance(node := pending.pop(), dict):
-            continue
-        types.update(map(str, _listed(node.get("type"))))
-        for value in _listed(node.get("enum")) + _listed(node.get("const")):
-            types |= _types_of(value)
-        pending += (
-            each for name in ("anyOf", "oneOf", "allOf") for each in _listed(node.get(name))
-        )
-        if isinstance(reference := node.get("$ref"), str) and reference not in followed:
-            followed.add(reference)
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            pending.append(target)
-    return types
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _types_of(value: object) -> set[str]:
-    names = {bool: "boolean", int: "integer number", float: "number", str: "string"}
-    return set((names | {list: "array", dict: "object"}).get(type(value), "null").split())
+    @cached_property
+    def tags(self) -> set[str]:
+        """The parser must see these, even if they are special tokens."""
+        forms = [*self.thinking.marks, *(form for each in self.syntaxes for form in each.forms)]
+        if self.reasoning != "no":
+            forms += self.thinking.opener, self.thinking.closer
+        return set(TAG.findall(" ".join(forms)))

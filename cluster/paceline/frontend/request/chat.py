@@ -1,5 +1,6 @@
 """A conversation and its tools, in OpenAI's form. The other dialects are translated into this."""
 
+import contextlib
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -25,16 +26,17 @@ def without_stamp(system: str) -> str:
 
 
 def _parsed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return pydantic_core.from_json(value.strip() or "{}", allow_inf_nan=False)
+    """Those of a call that was cut off stay text, or that one turn would spoil its whole chat."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            parsed = pydantic_core.from_json(value.strip() or "{}", allow_inf_nan=False)
+            return parsed if isinstance(parsed, dict) else value
+    return value
 
 
 class PastFunction(Record):
     name: str
-    arguments: Annotated[Json, BeforeValidator(_parsed, json_schema_input_type=str | Json)] = Field(
-        default_factory=dict
-    )
+    arguments: Annotated[str | Json, BeforeValidator(_parsed)] = Field(default_factory=dict)
 
 
 class PastCall(Record):

@@ -1,9 +1,9 @@
 """Anthropic's `/v1/messages`."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
+import pydantic_core
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from paceline.frontend.frontend import Frontend
@@ -263,7 +263,7 @@ class MessagesReply(BlockReply):
                 "id": self.call_id("toolu", 0, block.index),
                 "name": block.name,
             }
-            return use | {"input": json.loads(block.text or "{}")}
+            return use | {"input": pydantic_core.from_json(block.text or "{}", allow_partial=True)}
         if block.kind == "reasoning":
             return {
                 "type": "thinking",

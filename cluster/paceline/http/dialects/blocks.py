@@ -3,11 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 from paceline.frontend.reply.answer import Answer
 from paceline.frontend.reply.completion import Delta
-from paceline.frontend.reply.parser import Text
+from paceline.frontend.reply.syntax import Call
 from paceline.frontend.request.fields import Json
 from paceline.http.dialects import Reply
 
@@ -19,6 +20,11 @@ class Block:
     name: str = ""
     text: str = ""
     """Of a call, its arguments."""
+
+    @property
+    def broken(self) -> bool:
+        """Whether it is a call whose arguments have not ended."""
+        return self.kind == "call" and not Call(self.name, self.text).whole
 
 
 class BlockReply(Reply):
@@ -38,20 +44,23 @@ class BlockReply(Reply):
         if not self._begun:
             self._begun = True
             yield from self._begin()
-        for part in delta.parts:
-            if isinstance(part, Text):
-                block, text = Block(len(self.blocks), part.kind), part.text
-            else:
-                block, text = Block(len(self.blocks), "call", part.name), part.arguments
-            if not self.blocks or block.kind == "call" or block.kind != self.blocks[-1].kind:
-                yield from self._close_last()
-                self.blocks.append(block)
-                yield from self._open(block)
+        for kind, parts in groupby(delta.parts, lambda part: part.kind):
+            text = "".join(part.text for part in parts)
+            if kind == "call":
+                yield from self._next(Block(len(self.blocks), "call", text))
+                continue
+            if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
+                yield from self._next(Block(len(self.blocks), kind))
             self.blocks[-1].text += text
             yield from self._add(self.blocks[-1], text)
         if delta.finish_reason:
             yield from self._close_last()
             yield from self._end(delta)
+
+    def _next(self, block: Block) -> Iterator[Json]:
+        yield from self._close_last()
+        self.blocks.append(block)
+        yield from self._open(block)
 
     def _close_last(self) -> Iterator[Json]:
         for block in self.blocks[-1:]:

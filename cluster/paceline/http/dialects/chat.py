@@ -47,7 +47,8 @@ class ChatReply(OpenAIReply):
         self._calls = Counter[int]()
 
     def events(self, delta: Delta) -> Iterator[Json]:
-        if delta.calls and delta.finish_reason:  # OpenAI's client would never call them done.
+        # OpenAI's client would never call them done, if they came with the reason.
+        if delta.finish_reason and (delta.calls or delta.more_arguments):
             yield from super().events(replace(delta, finish_reason=None, stop_reason=None))
             delta = Delta(
                 delta.index, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
@@ -58,6 +59,9 @@ class ChatReply(OpenAIReply):
         message: Json = ({"role": "assistant"} if first else {}) | {"content": delta.text}
         if reasoning := delta.reasoning:  # Clients know it by one name or the other.
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if more := delta.more_arguments:
+            last = {"index": self._calls[delta.index] - 1, "function": {"arguments": more}}
+            message |= {"content": delta.text or None, "tool_calls": [last]}
         for call in delta.calls:
             number = self._calls[delta.index]
             self._calls[delta.index] += 1

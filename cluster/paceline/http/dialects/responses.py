@@ -256,7 +256,7 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Block, done: bool) -> Json:
         item = {
             "id": self._place(block)["item_id"],
-            "status": "completed" if done else "in_progress",
+            "status": "in_progress" if not done else "incomplete" if block.broken else "completed",
         }
         if block.kind == "call":
             callee = self._toolbox.find(block.name)
