@@ -51,12 +51,16 @@ class Experiment:
     def minutes(self) -> float:
         return (time.monotonic() - self.began) / 60
 
-    async def run(self, minutes: float) -> None:
+    @property
+    def gain(self) -> float:
+        return float(self.points[-1]["tokens_per_round"] / self.points[0]["tokens_per_round"])
+
+    async def run(self, minutes: float, goal: float) -> None:
         """A request that fails ends it with an error."""
         size = _FIRST_BURST
         await self.probe()
         # A round of traffic and training takes about as long as the last, for each request.
-        while size >= _STREAMS:
+        while size >= _STREAMS and self.gain < goal:
             began = self.minutes
             await self.burst(size)
             await self.rest(until=minutes)
@@ -112,13 +116,13 @@ def draw(points: Sequence[dict[str, Any]], path: Path) -> None:
 
 
 async def _run(
-    model: str, traffic: list[Prompt], probes: list[Prompt], minutes: float, out: Path
+    model: str, traffic: list[Prompt], probes: list[Prompt], minutes: float, goal: float, out: Path
 ) -> None:
     serve, servers = [sys.executable, "-m", "paceline", "serve", model, "--drafter=lookup"], Field()
     folder = LearningFolder(tempfile.mkdtemp(prefix="learned", dir=out))
     async with servers.server([*serve, f"--learn={folder.path}"]) as learning:
         experiment = Experiment(learning, folder, iter(traffic), probes)
-        await experiment.run(minutes)
+        await experiment.run(minutes, goal)
         draw(experiment.points, out / "learning.png")
         print(f"{experiment.requests} requests. Texts that differed: {experiment.changed}")
         async with servers.server(serve) as lookup:
@@ -139,12 +143,13 @@ def learning_curve(
     out: Annotated[Path, typer.Option(help="A folder for the results, and for what is learned.")],
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     minutes: float = 55,
+    goal: Annotated[float, typer.Option(help="Stop at so many times the first figure.")] = 1.45,
 ) -> None:
     # The sets take turns, so that the largest does not crowd out the rest.
     prompts = read_prompts(traffic, 2000)
     random.Random(0).shuffle(prompts)
     out.mkdir(parents=True, exist_ok=True)
-    asyncio.run(_run(model, prompts, read_prompts(probes), minutes, out))
+    asyncio.run(_run(model, prompts, read_prompts(probes), minutes, goal, out))
 
 
 if __name__ == "__main__":

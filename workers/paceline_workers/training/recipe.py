@@ -50,9 +50,9 @@ QUICK = Recipe(
     layers=1,
     block_size=3,
     draft_vocab_size=4096,
-    answers_per_step=6,
+    answers_per_step=4,
     anchors_per_answer=96,
-    learning_rate=0.004,
+    learning_rate=0.003,
     mlp_ratio=1,
     muon_rows=128,
 )
