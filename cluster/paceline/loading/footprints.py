@@ -65,6 +65,11 @@ class DrafterFootprint:
         memory = MemoryPlan(self.stack, positions=0)
         self.page_bytes = memory.page_bytes(self._itemsize)
         self._states = self._config.state_slots * memory.state_slot_bytes(self._itemsize)
+        if self._config.taps and not isinstance(self._config, BlockConfig):
+            # Outside its graphs, it joins and projects the features of a whole chunk of a prompt.
+            features = len(self._config.taps) * target.config.stack.hidden_size
+            row_bytes = (features + self.stack.hidden_size) * self._itemsize
+            self._states += 2 * chunk_rows(settings, backend) * row_bytes
         blocks = min(settings.max_num_seqs, _MOST_BLOCKS)
         self.block_pages = blocks * pages_for(self._config.scratch_rows)
         """For the drafts after each request's context. They count as part of its step."""

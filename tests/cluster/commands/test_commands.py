@@ -42,6 +42,22 @@ def test_generate(paceline):
     assert paceline("generate", TINY, *options) == reply["choices"][0]["text"] + "\n"
 
 
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [(TARGETS / "qwen35moe" / "hf", "mtp"), (TINY, STEPWISE / "eagle3_speculators")],
+    ids=["mtp", "eagle3"],
+)
+def test_generate_in_q8_0_with_a_stepwise_drafter(paceline, model, drafter):
+    options = [model, "--prompt-ids", IDS, "--max-tokens", 20, "--temperature", 2, "--seed", 1]
+    drafting = ["--drafter", drafter, "--speculation", "tree", "--budget", 16]
+    drafted, plain = (
+        json.loads(paceline("generate", *options, *more, "--json"))
+        for more in (drafting, ["--drafter", "none"])
+    )
+    assert drafted["choices"] == plain["choices"]
+    assert drafted["speculation"]["accepted"] > 0
+
+
 def check_runs(path, modes, concurrencies):
     runs = json.loads(path.read_text())["runs"]
     assert [(run["concurrency"], run["mode"]) for run in runs] == [

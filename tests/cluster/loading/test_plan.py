@@ -14,7 +14,7 @@ from paceline.loading import capacity, engines
 from paceline.loading.backends import Card
 from paceline.loading.described import describe_models
 from paceline.loading.planning import Setup
-from paceline_kernels.layout import Segment, chain
+from paceline_kernels.layout import Segment, Shape, chain
 from paceline_workers.checkpoints.drafters import Overrides, describe_drafter, open_drafter
 from paceline_workers.checkpoints.formats import absent
 from paceline_workers.checkpoints.targets import open_target
@@ -181,6 +181,46 @@ def test_the_largest_steps_stay_within_their_estimates(
         assert planned[use] / 4 < memory.peak <= planned[use], use
 
 
+EAGLE3_KEYS = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32_000,
+    "target_layer_ids": None,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "kind"),
+    [
+        ("Qwen3-8B", None, "eagle3"),
+        ("Qwen3.6-27B", "Q4_K_M", "mtp"),
+        ("Qwen3.6-35B-A3B", "FP8", "mtp"),
+    ],
+)
+def test_a_stepwise_drafter_takes_what_was_planned(monkeypatch, tmp_path, name, weights, kind):
+    triton = pytest.importorskip("triton", reason="Triton is only installed on Linux")
+    for each in (triton.JITFunction, triton.runtime.interpreter.InterpretedFunction):
+        monkeypatch.setattr(each, "run", lambda *_, **__: None)
+    layers = {"num_hidden_layers": 4, "mtp_num_hidden_layers": 1}
+    target, eagle3 = write_pair(tmp_path, name, EAGLE3_KEYS, **layers)
+    drafter = eagle3 if kind == "eagle3" else kind
+    settings = Settings(model=target, drafter=drafter, max_model_len=4096, max_num_seqs=4)
+    models = describe_models(settings, weights)
+    planned = Setup(settings, models, 1, 24 * GIB).plan().card_bytes
+    with Allocations() as memory:
+        _engine, drafting = engines.load_colocated(settings, models, card=Card(24 * GIB))
+    gc.collect()
+    lasting = planned["weights"] + planned["the drafter's weights"] + planned["the cache"]
+    assert 0 <= memory.live - lasting < 64 * 2**20  # The steps' buffers.
+
+    passes, model = drafting.proposer._passes, drafting.proposer.model
+    with Allocations() as memory, torch.inference_mode():
+        prompt = model.project(torch.empty(2048, model.feature_width, device="meta").bfloat16())
+        passes._step([], [], Shape(passes.max_rows, 1, passes.max_rows), prompt[:1])
+        passes._rank([], passes.max_rows)
+    assert planned["the drafter's step"] / 4 < memory.peak <= planned["the drafter's step"]
+
+
 @pytest.mark.parametrize("folder", sorted((GOLDEN / "drafters").glob("*/config.json")))
 def test_a_drafter_s_config_describes_its_tensors(folder):
     target = tiny_target().config
@@ -223,6 +263,7 @@ def test_a_config_alone_gives_the_same_plan_as_the_whole_model(tmp_path):
     ("options", "cause"),
     [
         ([TINY, "--weights", "AWQ"], "'AWQ' is not a format of weights. Use one of BF16"),
+        ([f"{TINY}/config.json", "--drafter", "mtp"], "has no MTP head"),
         ([TINY, "--gpu-memory", "nan"], "--gpu-memory is in GiB"),
         ([TINY, "--gpu-memory", 0], "--gpu-memory is in GiB"),
         ([TINY, "--gpu-memory", 24 * GIB], "--gpu-memory is in GiB"),
