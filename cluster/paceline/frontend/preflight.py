@@ -12,4 +12,4 @@ def resolve_models(settings: Settings) -> Models:
     models, target = choose_models(settings, Models)
     read_vocabulary(target.source)
     read_defaults(target.source)
-    return with_learning(models, settings.learn) if settings.learn else models
+    return with_learning(models, settings, settings.learn) if settings.learn else models

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from paceline.loading.known import known_pair, small_sibling
+from paceline_workers.checkpoints.drafters import MTP
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.drafter.sources import SOURCES
 from paceline_workers.errors import PacelineError
@@ -27,6 +28,8 @@ def drafter_choices(asked: str | None, ref: str, target: TargetConfig) -> list[C
     choices = []
     if pair := known_pair(ref, target):
         choices.append(Choice(pair.drafter, pair.sources, f"the known drafter of {pair.model}"))
+    if target.has_mtp_head:
+        choices.append(Choice(MTP, (), "the model's own MTP head"))
     if sibling := small_sibling(target):
         choices.append(Choice(sibling, ("lookup",), "a small model of the same family"))
     if asked:

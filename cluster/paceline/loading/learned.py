@@ -4,21 +4,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
-from paceline.loading.models import Models
+from paceline.loading.models import Models, with_next_drafter
 from paceline_workers.errors import PacelineError
 from paceline_workers.learning.folder import LearningFolder
 from paceline_workers.training.recipe import taps_for
 
 
-def with_learning(models: Models, folder: str) -> Models:
+def with_learning(models: Models, settings: Settings, folder: str) -> Models:
     """The target taps the student's layers from the start, so that a promotion needs no restart."""
     target = models.open_target()
-    if models.taps not in ((), taps := taps_for(target.config)):
-        raise PacelineError(
+    while models.taps not in ((), taps := taps_for(target.config)):
+        refusal = PacelineError(
             f"learn reads the target's layers {list(taps)}, and the drafter {models.drafter} "
             f"reads {list(models.taps)}. Start from lookup, a small model, or a drafter that "
             "paceline train made"
         )
+        models = with_next_drafter(models, settings, refusal)
     path = str(Path(folder).expanduser().absolute())
     LearningFolder(path).claim(models.target, target)
     # Of the drafters to fall back on, only the last is sure to read no other layers.

@@ -98,7 +98,7 @@ class Promotions:
             try:
                 if await asyncio.to_thread(self._latest) != self._loaded:
                     if self._gpu_share:  # A drafter fills its share, so the old one goes first.
-                        use(DrafterEngine(None, self._models.sources))
+                        use(DrafterEngine(None, self._models.open_sources(self._settings)))
                     use(await asyncio.to_thread(self.load))
             except Exception:
                 logger.exception("The drafter could not be replaced")

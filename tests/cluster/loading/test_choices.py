@@ -19,7 +19,7 @@ from paceline_workers.checkpoints.targets import read_target_config
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED
 from paceline_workers.drafter.guesses import NO_GUESSES, Text
 from tests.cluster.loading.test_plan import plan, write_pair
-from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TINY, edited, tiny_target
+from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, TARGETS, TINY, edited, tiny_target
 
 QWEN = PUBLISHED["Qwen3-8B"] | {"eos_token_id": 151645}
 LLAMA = QWEN | {"model_type": "llama", "vocab_size": 128256, "eos_token_id": [128001, 128009]}
@@ -158,6 +158,25 @@ def test_an_unnamed_drafter_that_is_absent_or_unsound_gives_way(offer, tmp_path,
     for values in ({"drafter": unsound}, {"drafter_block_size": 4}):
         with pytest.raises(PacelineError, match="width is 128"):
             resolve_models(Settings(model=TINY, **values))
+
+
+def test_a_model_s_own_head_comes_after_its_known_drafter(offer):
+    qwen = str(TARGETS / "qwen35moe" / "hf")
+    config = {"method": "qwen3_next_mtp", "model": qwen}
+    assert resolve_models(Settings(model=qwen, speculative_config=config)).drafter == "mtp"
+    offer(DSPARK, TINY)
+    chosen = resolve_models(Settings(model=qwen))
+    assert [chosen.drafter, *map(str, chosen.fallbacks)] == ["mtp", f"{TINY}+lookup", "lookup"]
+
+
+def test_an_unnamed_drafter_gives_way_to_learning(offer, monkeypatch, tmp_path):
+    offer(DSPARK, TINY)
+    settings = Settings(model=TINY, learn=str(tmp_path), max_model_len=16, dtype="float32")
+    chosen = resolve_models(settings)
+    monkeypatch.setattr(capacity, "host_bytes", lambda: 1_500_000)
+    target, drafter = engines.load_colocated(settings, chosen, gpu_share=0)
+    assert (chosen.drafter, drafter.proposer) == (TINY, None)
+    assert target.model.taps == chosen.taps != ()
 
 
 def test_an_unnamed_drafter_gives_way_on_a_small_host(offer, monkeypatch, caplog):
