@@ -39,7 +39,7 @@ def close(actual, expected):
     assert (actual - expected).norm() <= torch.finfo(DTYPE).eps * expected.norm()
 
 
-def check_linear(weights, rows, gated=False, deterministic=False):
+def check_linear(weights, rows, gated=None, deterministic=False):
     x, bias = random(rows, weights[0].shape[1]).to(DTYPE), random(sum(map(len, weights)))
     linear = TritonBackend(CPU, DTYPE, deterministic=deterministic).linear(
         weights, None, bias, gated
@@ -53,7 +53,7 @@ def check_linear(weights, rows, gated=False, deterministic=False):
 def check_experts():
     stack, x = random_blocks(Type.Q4_K, 3, 70, 256), random(2, 256).to(DTYPE)
     groups = Groups(torch.tensor([[1, 2], [9, 9], [0, 3]]).int(), torch.tensor([2, 0, 2]).int(), 2)
-    actual = Matmul([stack.format.for_triton(stack, CPU, DTYPE)], None, False, False).grouped(
+    actual = Matmul([stack.format.for_triton(stack, CPU, DTYPE)], None, None, False).grouped(
         x, groups, DTYPE
     )
     close(actual, (dense(stack)[[2, 0, 0, 2]] @ x.float()[[0, 0, 1, 1], :, None])[..., 0])
@@ -68,7 +68,7 @@ if "--all" in sys.argv:
     for kind in KERNEL_TYPES:
         table = random_blocks(kind, 20, 512)
         close(TritonBackend(CPU, DTYPE).embedding(table)(torch.arange(20).int()), dense(table))
-    check_linear([random_blocks(Type.Q4_K, 70, 512), random_blocks(Type.Q8_0, 70, 512)], 24, True)
+    check_linear([random_blocks(Type.Q4_K, 70, 512), random_blocks(Type.Q8_0, 70, 512)], 24, "silu")
     check_linear([random_blocks(Type.Q8_0, 128, 512), random(24, 512) / 20], 40)
     check_linear([random(70, 512) / 20], 70, deterministic=True)
     check_experts()

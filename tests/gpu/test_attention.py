@@ -30,14 +30,14 @@ def layer_of(backend, heads=2, dim=16, **options):
     return backend.attention(AttentionSpec(heads, angles, **options), cache, 0), cache
 
 
-@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES * 3, strict=True)))
+@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES * 4, strict=True)))
 def test_attention(shape, dtype, to_fill):
     to_fill(1)
     close(attend(triton(dtype), *shape), attend(REFERENCE, *shape), dtype)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("shape", [GATED, SHAPES[3]])
+@pytest.mark.parametrize("shape", [GATED, SHAPES[6]])
 def test_attention_split_over_keys_in_a_padded_batch(shape, to_fill):
     to_fill(12)
     close(attend(triton(HALF), *shape, pad=(48, 4)), attend(REFERENCE, *shape), HALF)

@@ -29,6 +29,7 @@ with contextlib.suppress(ImportError):
         ((4, 2, 16, 16, 0, {}), TREE, None),
         ((2, 1, 16, 16, 0, {}), TREE, (48, 4)),
         (SHAPES[3], TREE, None),
+        (SHAPES[6], chain(9), None),
     ],
 )
 def test_attention(module, shape, tree, pad):

@@ -29,7 +29,7 @@ DTYPES = [torch.float32, HALF]
 every_type = pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
 
 
-def multiply(backend, weights, rows, gated=False):
+def multiply(backend, weights, rows, gated=None):
     inputs = weights[0].shape[1]
     outputs = len(weights[0]) if gated else sum(map(len, weights))
     norm, x = backend.norm(random(inputs), 1e-5), backend.activations(random(rows, inputs))
@@ -39,9 +39,9 @@ def multiply(backend, weights, rows, gated=False):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("gated", [None, "silu", "gelu", "clamped"])
 def test_dense_linear(dtype, gated):
-    weights = (random(46, 60) / 8).chunk(2)
+    weights = (random(46, 60) / (2 if gated == "clamped" else 8)).chunk(2)
     close(
         multiply(triton(dtype), weights, 19, gated), multiply(REFERENCE, weights, 19, gated), dtype
     )
@@ -65,7 +65,9 @@ def test_linear_on_gguf_blocks(kind, rows, dtype):
 @pytest.mark.parametrize("up", [Type.Q4_K, Type.Q5_K], ids=["alike", "of two types"])
 def test_a_gate_and_an_up(up):
     weights = [random_blocks(Type.Q4_K, 70, 512), random_blocks(up, 71, 512)[1:]]
-    close(multiply(triton(HALF), weights, 24, True), multiply(REFERENCE, weights, 24, True), HALF)
+    close(
+        multiply(triton(HALF), weights, 24, "silu"), multiply(REFERENCE, weights, 24, "silu"), HALF
+    )
 
 
 @pytest.mark.quick
@@ -112,7 +114,7 @@ def deterministic_operators(backend):
     stacked = MlpWeights(stack, stack, random(3, 512, 32))
     experts, router = backend.experts(Routing(3, 2), stacked, None), backend.router(floats[:3])
     return {
-        "packed": backend.linear([blocks, floats], norm, gated=True),
+        "packed": backend.linear([blocks, floats], norm, gated="silu"),
         "dense": backend.linear([floats], norm, random(24)),
         "experts": lambda x: experts(x, router(x), torch.zeros_like(x)),
     }

@@ -7,7 +7,7 @@ import torch
 
 from paceline_kernels.formats import WEIGHT_FORMATS, Quantized
 from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
-from paceline_kernels.reference import AttentionSpec, DeltaSpec, MlpWeights, Routing
+from paceline_kernels.reference import AttentionSpec, DeltaSpec, ExpertBiases, MlpWeights, Routing
 
 PAGES = 24
 TREE = [-1, 0, 0, 1, 2, 1, 5, 0, 4]
@@ -20,11 +20,14 @@ SHAPES = [
     (4, 2, 48, 48, 0, {"window": 3}),
     (4, 2, 32, 32, 0, {"causal": False, "window": 20, "ahead": 20}),
     (2, 2, 16, 16, 0, {"causal": False, "window": 5, "anchored": True}),
+    (4, 2, 16, 16, 0, {"window": 6, "sinks": torch.tensor([-2.0, 0, 3, 90])}),
+    (2, 1, 512, 512, 0, {"v_norm": True}),
 ]
 ROUTINGS = [
     (Routing(7, 3, normalize=False), 0),
     (Routing(7, 2), 8),
     (Routing(7, 2, True, scale=2.5, softcap=2.0, bias=torch.linspace(0.3, -0.3, 7)), 7),
+    (Routing(7, 2, expert_scales=torch.linspace(0.5, 2, 7)), 0),
 ]
 
 
@@ -38,6 +41,10 @@ def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TRE
     turns = random(256, rotated // 2)
     angles = torch.stack([turns.cos(), turns.sin()], dim=1).to(backend.device)
     norms = [backend.norm(1 + 0.1 * random(head_dim), 1e-6) for _ in "qk"]
+    if "sinks" in options:
+        options = options | {"sinks": backend.floats(options["sinks"])}
+    if "v_norm" in options:
+        options = options | {"v_norm": norms[0]}
     cache = backend.cache(2, PAGES, kv_heads, head_dim)
     cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)  # No unwritten slot may be read.
     attention = backend.attention(AttentionSpec(heads, angles, *norms, **options), cache, 1)
@@ -111,7 +118,10 @@ def recur(backend, spec):
 
 
 def mix(backend, routing, scores, rows=slice(None)):
-    """With `scores` there is a shared expert, and with one more than the experts, its gate."""
+    """With `scores` there is a shared expert, and with one more than the experts, its gate.
+
+    Experts that have scales also get biases, large enough to be clamped.
+    """
     kinds = gguf.GGMLQuantizationType
     stacked = MlpWeights(
         random_blocks(kinds.Q4_K, 7, 64, 256),
@@ -121,6 +131,11 @@ def mix(backend, routing, scores, rows=slice(None)):
     shared = MlpWeights(random(24, 256) / 16, random(24, 256).flip(0) / 16, random(256, 24) / 5)
     if routing.bias is not None:
         routing = replace(routing, bias=backend.floats(routing.bias))
-    experts = backend.experts(routing, stacked, shared if scores else None)
+    further = ()
+    if routing.expert_scales is not None:
+        routing = replace(routing, expert_scales=backend.floats(routing.expert_scales / 16))
+        biases = ExpertBiases(*map(backend.floats, (5 * random(7, 128), random(7, 256))))
+        further = "clamped", biases
+    experts = backend.experts(routing, stacked, shared if scores else None, *further)
     x, logits = backend.activations(random(19, 256)[rows]), random(19, scores or 7)[rows]
     return experts(x, backend.floats(logits), torch.ones_like(x)).float().cpu()

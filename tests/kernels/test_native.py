@@ -42,10 +42,10 @@ pytestmark = pytest.mark.parametrize("isa", _core.instruction_sets())
 @pytest.mark.parametrize(("dtype", "quantized"), PRECISIONS)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "gated"),
-    [(80, 96, False), (37, 64, False), (1, 60, False), (46, 160, True)],
+    [(80, 96, None), (37, 64, None), (1, 60, None), (46, 160, "silu"), (46, 160, "gelu")],
 )
 def test_linear(isa, dtype, quantized, outputs, inputs, gated):
-    weight, bias = random(outputs, inputs) * inputs**-0.5, None if gated else random(outputs)
+    weight, bias = random(outputs, inputs) * inputs**-0.5, random(outputs)
     native, reference = (
         backend.linear(weight.chunk(2), backend.norm(random(inputs), 1e-5), bias, gated)
         for backend in (NativeBackend(dtype, quantized, 3, isa), Backend(CPU, dtype, quantized))

@@ -15,7 +15,7 @@ from torch import Tensor
 from paceline_kernels.cache import KVCache
 from paceline_kernels.formats import Matrix
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import AttentionSpec, Backend, Embedding, Linear, Norm
+from paceline_kernels.reference import Activation, AttentionSpec, Backend, Embedding, Linear, Norm
 from tools.gpu_rehearse.card import LAUNCH_SECONDS, Card
 
 VOCAB_SIZE = 1024
@@ -53,7 +53,7 @@ class HollowBackend(Backend):
         weights: Sequence[Matrix],
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> Linear:
         size, is_head = (
             sum(math.prod(part.shape) for part in weights),

@@ -34,7 +34,7 @@ def compile_matmul(kind: str, rows: int, dtype: torch.dtype) -> tuple[Any, dict[
     """The kernel that such a batch launches, and its arguments by name."""
     meta, stored = torch.device("meta"), WEIGHT_FORMATS[kind]
     planes = stored.for_triton(stored.empty((_OUTPUTS, _INPUTS), meta), meta, dtype)
-    matmul = Matmul([planes], None, gated=False, deterministic=False)
+    matmul = Matmul([planes], None, gated=None, deterministic=False)
     x, out = (torch.empty(rows, width, dtype=dtype, device=meta) for width in (_INPUTS, _OUTPUTS))
     with patch.object(matmul_kernel, "run") as run:
         matmul(x, out, add=True)

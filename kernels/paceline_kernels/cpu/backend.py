@@ -19,11 +19,13 @@ from paceline_kernels.cpu.operators import (
 from paceline_kernels.cpu.packing import PANEL, Arena, Packed
 from paceline_kernels.formats import Matrix
 from paceline_kernels.reference import (
+    Activation,
     Attention,
     AttentionSpec,
     Backend,
     DeltaNet,
     DeltaSpec,
+    ExpertBiases,
     Experts,
     Linear,
     MlpWeights,
@@ -53,21 +55,26 @@ class NativeBackend(Backend):
         weights: Sequence[Matrix],
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> Linear:
         packed = Packed(self._arena, map(self.rounded, weights))
         bias = None if bias is None else self.activations(bias)
         return NativeLinear(self.isa, packed, norm, bias, gated, self._exact)
 
-    def router(self, weight: Tensor) -> Linear:
-        return NativeLinear(
-            self.isa, Packed(self._arena, [weight.float()]), None, None, False, True
-        )
+    def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return NativeLinear(self.isa, Packed(self._arena, [weight.float()]), None, bias, None, True)
 
-    def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
+    def experts(
+        self,
+        routing: Routing,
+        stacked: MlpWeights,
+        shared: MlpWeights | None,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
         matrices = (matrix for mlp in (*stacked.unstack(), shared or ()) for matrix in mlp)
         packed = Packed(self._arena, map(self.rounded, matrices))
-        return NativeExperts(self.isa, routing, packed, self._exact)
+        return NativeExperts(self.isa, routing, packed, self._exact, activation, biases)
 
     def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         if spec.value_dim % PANEL:

@@ -7,15 +7,29 @@ from paceline_kernels.cache import KVCache
 from paceline_kernels.cpu import _core
 from paceline_kernels.cpu.packing import FLOAT_FORMATS, Packed
 from paceline_kernels.layout import PAGE_SIZE, Layout
-from paceline_kernels.reference import Attention, AttentionSpec, DeltaNet, DeltaSpec, Norm, Routing
+from paceline_kernels.reference import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    DeltaNet,
+    DeltaSpec,
+    ExpertBiases,
+    Norm,
+    Routing,
+)
 
 _GATES = {None: 0, "sigmoid": 1, "softplus": 2}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "clamped": 3}
 
 
 def address(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
     if x.shape != shape or x.dtype is not dtype or not x.is_contiguous():
         raise ValueError(f"expected a contiguous {dtype} {shape}, got {x.dtype} {tuple(x.shape)}")
     return x.data_ptr()
+
+
+def _optional(x: Tensor | None, *shape: int) -> int:
+    return 0 if x is None else address(x, *shape)
 
 
 def norm_arguments(norm: Norm | None, width: int) -> tuple[int, float]:
@@ -33,18 +47,18 @@ class NativeLinear:
         weights: Packed,
         norm: Norm | None,
         bias: Tensor | None,
-        gated: bool,
+        gated: Activation | None,
         exact: bool,
     ) -> None:
         (self._inputs,) = {inputs for _, inputs in weights.shapes}
         heights = [outputs for outputs, _ in weights.shapes]
-        if gated and (bias is not None or heights != heights[:1] * 2):
-            raise ValueError("a gated matmul takes two matrices of one shape, and no bias")
+        if gated and heights != heights[:1] * 2:
+            raise ValueError("a gated matmul takes two matrices of one shape")
         self._isa, self._weights, self._norm, self._bias = isa, weights, norm, bias
         self._outputs = heights[0] if gated else sum(heights)
         self._arguments = (
-            *(weights.address, len(heights), self._inputs, gated, exact),
-            *norm_arguments(norm, self._inputs),
+            *(weights.address, len(heights), self._inputs, _ACTIVATIONS[gated], exact),
+            *(*norm_arguments(norm, self._inputs), _optional(bias, sum(heights))),
         )
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -56,18 +70,30 @@ class NativeLinear:
             out, destination = add_to, address(add_to, rows, self._outputs)
         source = address(x, rows, self._inputs)
         _core.linear(self._isa, source, destination, rows, add_to is not None, *self._arguments)
-        return out if self._bias is None else out.add_(self._bias)
+        return out
 
 
 class NativeExperts:
-    def __init__(self, isa: int, routing: Routing, mlps: Packed, exact: bool) -> None:
-        self._isa, self._routing, self._mlps = isa, routing, mlps
-        self._width = mlps.shapes[0][1]
+    def __init__(
+        self,
+        isa: int,
+        routing: Routing,
+        mlps: Packed,
+        exact: bool,
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> None:
+        self._isa, self._routing, self._mlps, self._biases = isa, routing, mlps, biases
+        inner, self._width = mlps.shapes[0]
+        gate_up_bias, down_bias = biases or (None, None)
         shared = len(mlps.shapes) > 3 * routing.experts
         self._arguments = (
             *(self._width, mlps.address, shared, exact, routing.experts, routing.chosen),
             *(routing.sigmoid, routing.normalize, routing.scale, routing.softcap),
-            0 if routing.bias is None else address(routing.bias, routing.experts),
+            *(_optional(each, routing.experts) for each in (routing.bias, routing.expert_scales)),
+            _ACTIVATIONS[activation],
+            _optional(gate_up_bias, routing.experts, 2 * inner),
+            _optional(down_bias, routing.experts, self._width),
         )
 
     def __call__(self, x: Tensor, logits: Tensor, add_to: Tensor) -> Tensor:
@@ -84,7 +110,7 @@ class NativeAttention(Attention):
         dim, dtype = self.head_dim, self.keys.dtype
         self._isa = isa
         self._positions, half = len(spec.angles), min(spec.angles.shape[2], dim // 2)
-        self._kv_width = 2 * self.kv_heads * dim
+        self._kv_width = 2 * self.stored_heads * dim
         qkv = spec.heads * dim + self._kv_width
         self._widths = (qkv + spec.heads, qkv + spec.heads * dim) if spec.gate else (qkv,)
         self._arguments = (
@@ -95,6 +121,8 @@ class NativeAttention(Attention):
             address(self.values, self.pages, self.kv_heads, PAGE_SIZE, dim, dtype=dtype),
             *(FLOAT_FORMATS[dtype], self.kv_heads, dim),
             *(spec.causal, spec.anchored, spec.window, spec.ahead, _GATES[spec.gate]),
+            *(*norm_arguments(spec.v_norm, dim), _optional(spec.sinks, spec.heads)),
+            self.stored_heads,
         )
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:

@@ -72,6 +72,7 @@ def attend_kernel(
     log_sums: tl.tensor,
     out: tl.tensor,
     gates: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     enters: tl.tensor,
     exits: tl.tensor,
@@ -133,11 +134,11 @@ def attend_kernel(
     common = common // BLOCK_K * BLOCK_K
 
     # The peak is finite, so that a tile that a row cannot see at all leaves no NaN behind.
-    sums = (
-        tl.full([BLOCK_Q], -1e30, tl.float32),
-        tl.full([BLOCK_Q], 0, tl.float32),
-        tl.full([BLOCK_Q, BLOCK_D], 0, tl.float32),
-    )
+    peak, total = tl.full([BLOCK_Q], -1e30, tl.float32), tl.full([BLOCK_Q], 0, tl.float32)
+    if sinks is not None:  # The first split has seen that key already.
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
+    sums = peak, total, tl.full([BLOCK_Q, BLOCK_D], 0, tl.float32)
     for first in range(_first_tile(begin, split, splits, BLOCK_K), common, splits * BLOCK_K):
         slot = first + tl.arange(0, BLOCK_K)
         if WINDOWED:
@@ -242,14 +243,15 @@ class TritonAttention(Attention):
         # Small enough for the 99 KB of shared memory on sm_86.
         block_k = min(64, max(16, 2**14 // (padded(dim) * queries.element_size())))
         attend_kernel[cdiv(layout.longest * group, tile) * splits, layout.count, self.kv_heads](
-            *(queries, self.keys, self.values, *parts, out, gate.columns),
+            *(queries, self.keys, self.values, *parts, out, gate.columns, spec.sinks),
             *(rows.positions, rows.enters, rows.exits, rows.parents),
             *(segments.starts, segments.cached, segments.table_starts, segments.tables),
             *(layout.rows, splits, window, spec.ahead, gate.columns.stride(0)),
             *(gate.kind, gate.width, self.kv_heads, group, dim),
             *(spec.causal, window != NO_WINDOW, anchored, self._deterministic and spec.causal),
             *(tile, block_k, padded(dim)),
-            num_warps=4 if dim <= 128 or tile == 16 else 8,
+            num_warps=4 if dim <= 128 or tile * dim <= 4096 else 8,
+            num_stages=3 if dim <= 256 else 2,
             maxnreg=255,  # Or ptxas may spill a few, to fit one more program.
             # The loops must round alike, since a tile of keys may fall to either.
             enable_fp_fusion=not self._deterministic,
@@ -257,6 +259,7 @@ class TritonAttention(Attention):
 
     def _tile(self, layout: Layout) -> int:
         """How many (row, head) pairs a program takes. With more it would spill."""
-        most = 16 if self.keys.element_size() > 2 else 64 if self.spec.window == NO_WINDOW else 32
+        wide = self.keys.element_size() > 2 or self.head_dim > 256
+        most = 16 if wide else 64 if self.spec.window == NO_WINDOW else 32
         wanted = padded(layout.longest * self.spec.heads // self.kv_heads)
         return min(most, _FIXED_TILE if self._deterministic else wanted)

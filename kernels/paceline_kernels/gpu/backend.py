@@ -18,12 +18,14 @@ from paceline_kernels.gpu.flash import FlashAttention
 from paceline_kernels.gpu.matmul import TritonLinear
 from paceline_kernels.layout import MAX_TREE_ROWS, PAGE_SIZE, Layout
 from paceline_kernels.reference import (
+    Activation,
     Attention,
     AttentionSpec,
     Backend,
     DeltaNet,
     DeltaSpec,
     Embedding,
+    ExpertBiases,
     Experts,
     Linear,
     MlpWeights,
@@ -67,21 +69,28 @@ class TritonBackend(Backend):
         weights: Sequence[Matrix],
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> Linear:
         bias = None if bias is None else self.activations(bias)
         parts = [self._planes(self.rounded(weight)) for weight in weights]
         return TritonLinear(parts, norm, bias, gated, self._deterministic)
 
-    def router(self, weight: Tensor) -> Linear:
+    def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         parts = [FLOATS.for_triton(self.floats(weight), self.device, torch.float32)]
-        linear = TritonLinear(parts, None, None, False, self._deterministic)
+        linear = TritonLinear(parts, None, bias, None, self._deterministic)
         return lambda x, add_to=None: linear(x.float(), add_to)
 
-    def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
-        mlp = (self.linear(shared[:2], gated=True), self.linear([shared.down])) if shared else None
+    def experts(
+        self,
+        routing: Routing,
+        stacked: MlpWeights,
+        shared: MlpWeights | None,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
+        mlp = self.mlp(shared, activation) if shared else None
         stacks = [self._planes(self.rounded(stack)) for stack in stacked]
-        return TritonExperts(routing, stacks, mlp, self._deterministic)
+        return TritonExperts(routing, stacks, mlp, self._deterministic, activation, biases)
 
     def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         return TritonDeltaNet(spec, state_slots)
@@ -91,7 +100,8 @@ class TritonBackend(Backend):
         return KVCache(*torch.zeros(shape, dtype=self.dtype, device=self.device).transpose(3, 4))
 
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
-        if self._flash:
+        # FlashAttention 2 has neither sinks nor wider heads.
+        if self._flash and spec.sinks is None and cache.keys.shape[-1] <= 256:
             return FlashAttention(spec, cache, layer, self._flash, self._flash_trees)
         return TritonAttention(spec, cache, layer, self._deterministic)
 

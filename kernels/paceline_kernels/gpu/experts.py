@@ -7,7 +7,7 @@ from torch import Tensor
 from paceline_kernels.formats import Planes
 from paceline_kernels.gpu.launch import cdiv, kernel, padded
 from paceline_kernels.gpu.matmul import Groups, Matmul
-from paceline_kernels.reference import Linear, Routing
+from paceline_kernels.reference import Activation, ExpertBiases, Linear, Routing
 
 _ROUTED_ROWS, _GROUPED_PAIRS, _COLUMNS = 4, 256, 512
 
@@ -16,6 +16,7 @@ _ROUTED_ROWS, _GROUPED_PAIRS, _COLUMNS = 4, 256, 512
 def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     weights: tl.tensor,
     choices: tl.tensor,
     rows: int,
@@ -52,6 +53,8 @@ def route_kernel(
         rank, ranking = tl.where(best, turn, rank), tl.where(best, float("-inf"), ranking)
     if NORMALIZE:
         scores /= tl.sum(tl.where(rank < CHOSEN, scores, 0.0), axis=1)[:, None]
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + expert, mask=exists, other=0.0)
     taken = (row < rows) & (rank < CHOSEN)
     tl.store(weights + row * CHOSEN + rank, scores * scale, mask=taken)
     tl.store(choices + row * CHOSEN + rank, expert + 0 * row, mask=taken)
@@ -112,10 +115,13 @@ class TritonExperts:
         stacked: list[Planes],
         shared: tuple[Linear, Linear] | None,
         deterministic: bool,
+        activation: Activation,
+        biases: ExpertBiases | None,
     ) -> None:
         self._routing, self._shared = routing, shared
-        self._gate_up = Matmul(stacked[:2], None, True, deterministic)
-        self._down = Matmul(stacked[2:], None, False, deterministic)
+        gate_up_bias, down_bias = biases or (None, None)
+        self._gate_up = Matmul(stacked[:2], gate_up_bias, activation, deterministic)
+        self._down = Matmul(stacked[2:], down_bias, None, deterministic)
 
     def __call__(self, x: Tensor, logits: Tensor, add_to: Tensor) -> Tensor:
         (rows, width), routing, stride = x.shape, self._routing, logits.stride(0)
@@ -126,7 +132,8 @@ class TritonExperts:
             for shape in ((rows, chosen), (experts, rows), (experts,))
         )
         route_kernel[(cdiv(rows, _ROUTED_ROWS),)](
-            *(logits, routing.bias, weights, choices, rows, stride, routing.scale, routing.softcap),
+            *(logits, routing.bias, routing.expert_scales, weights, choices, rows, stride),
+            *(routing.scale, routing.softcap),
             *(routing.sigmoid, routing.normalize, experts, chosen, padded(experts), _ROUTED_ROWS),
         )
         group_kernel[(experts,)](choices, members, counts, rows, chosen, _GROUPED_PAIRS)

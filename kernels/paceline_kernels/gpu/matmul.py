@@ -14,7 +14,7 @@ from paceline_kernels.formats import Planes
 from paceline_kernels.gpu.blocks import BLOCK, expand, unit
 from paceline_kernels.gpu.launch import cdiv, constant, kernel, programs_to_fill
 from paceline_kernels.gpu.rows import finish, gate, rms_norm
-from paceline_kernels.reference import Norm
+from paceline_kernels.reference import Activation, Norm
 
 MAX_ROWS = 256
 """Beyond this, decoding a matrix once for cuBLAS is cheaper than decoding it for every tile."""
@@ -158,7 +158,7 @@ def matmul_kernel(
     sources = tl.where(real, destination // PAIRS_PER_INPUT, -1)
 
     # Gated, a tile takes turns between the gate's columns and those that they multiply.
-    WAYS: tl.constexpr = 2 if GATED else 1
+    WAYS: tl.constexpr = 1 if GATED is None else 2
     place = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     column = tl.minimum(place // WAYS, OUTPUTS - 1) + place % WAYS * OUTPUTS
     total = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32)
@@ -174,7 +174,7 @@ def matmul_kernel(
             product = _product(
                 weights, x, sources, split, splits, INPUTS, PARTS[part][0], decoders[part]
             )
-            if GATED or PARTS[part][1] % BLOCK_N:  # An earlier part may have some of this tile.
+            if WAYS == 2 or PARTS[part][1] % BLOCK_N:  # An earlier part may have some of this tile.
                 product = tl.where(inside, product, total)
             total = product
 
@@ -191,10 +191,10 @@ def matmul_kernel(
         total = _add_up(partials, row, rows, splits)
 
     if bias is not None:
-        total += tl.load(bias + column).to(tl.float32)
-    if GATED:
+        total += tl.load(bias + expert * WAYS * OUTPUTS + column).to(tl.float32)
+    if GATED is not None:
         first, second = total.reshape(BLOCK_N // 2, 2, BLOCK_M).permute(0, 2, 1).split()
-        total = gate(first, second)
+        total = gate(first, second, GATED)
     output = tl.program_id(1) * (BLOCK_N // WAYS) + tl.arange(0, BLOCK_N // WAYS)[:, None]
     out, real = out + destination * OUTPUTS + output, real & (output < OUTPUTS)
     if ADD:
@@ -210,7 +210,11 @@ class Matmul:
     """
 
     def __init__(
-        self, parts: Sequence[Planes], bias: Tensor | None, gated: bool, deterministic: bool
+        self,
+        parts: Sequence[Planes],
+        bias: Tensor | None,
+        gated: Activation | None,
+        deterministic: bool,
     ) -> None:
         self.parts = [_join(list(alike)) for _, alike in groupby(parts, lambda part: part.kind)]
         self.dense = [part.kind for part in self.parts] == ["dense"]
@@ -297,7 +301,7 @@ class TritonLinear:
         parts: Sequence[Planes],
         norm: Norm | None,
         bias: Tensor | None,
-        gated: bool,
+        gated: Activation | None,
         deterministic: bool = False,
     ) -> None:
         self._norm, self._matmul = norm, Matmul(parts, bias, gated, deterministic)

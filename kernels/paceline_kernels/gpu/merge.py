@@ -39,7 +39,7 @@ def gate_of(layer: Attention, projected: Tensor) -> Gate:
     spec, dim = layer.spec, layer.head_dim
     if not spec.gate:
         return Gate(None, projected, 1)
-    columns = projected[:, (spec.heads + 2 * layer.kv_heads) * dim :]
+    columns = projected[:, (spec.heads + 2 * layer.stored_heads) * dim :]
     return Gate(spec.gate, columns, columns.shape[1] // spec.heads)
 
 

@@ -17,6 +17,7 @@ def rotate_kernel(
     angles: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
+    v_weight: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     rows: int,
@@ -52,7 +53,12 @@ def rotate_kernel(
     cached = real & (head >= HEADS) & (slot >= 0)
     at = (slot * KV_HEADS + head - HEADS) * HEAD_DIM + dim
     tl.store(keys + at, x, mask=cached)
-    tl.store(values + at, tl.load(source + KV_HEADS * HEAD_DIM + dim, mask=cached), mask=cached)
+    value = tl.load(source + KV_HEADS * HEAD_DIM + dim, mask=cached, other=0.0)
+    if v_weight is not None:
+        value = value.to(tl.float32)
+        value *= tl.rsqrt(tl.sum(value * value, axis=1)[:, None] / HEAD_DIM + eps)
+        value *= tl.load(v_weight + dim, mask=dim < HEAD_DIM, other=0.0)
+    tl.store(values + at, value, mask=cached)
 
 
 @kernel
@@ -75,7 +81,7 @@ def rotate_and_store(layer: Attention, projected: Tensor, heads: int, layout: La
         (spec.q_norm.weight, spec.k_norm.weight) if spec.q_norm and spec.k_norm else (None, None)
     )
     each = max(1, rows_per_program(dim) // 4)
-    rotate_kernel[(cdiv(layout.rows * (heads + layer.kv_heads), each),)](
+    rotate_kernel[(cdiv(layout.rows * (heads + layer.stored_heads), each),)](
         *(
             projected,
             queries if heads else projected,
@@ -83,10 +89,11 @@ def rotate_and_store(layer: Attention, projected: Tensor, heads: int, layout: La
             layer.values,
             spec.angles,
             *norms,
+            spec.v_norm.weight if spec.v_norm else None,
         ),
         *(rows.positions, rows.slots, layout.rows, projected.stride(0)),
         spec.k_norm.eps if spec.k_norm else 0.0,
-        *(heads, layer.kv_heads, dim, spec.angles.shape[2], padded(dim), each),
+        *(heads, layer.stored_heads, dim, spec.angles.shape[2], padded(dim), each),
         maxnreg=128,  # Left to itself, ptxas spills to stay within 48.
     )
     return queries

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline_kernels.gpu.launch import cdiv, kernel, padded, rows_per_program
-from paceline_kernels.reference import Norm
+from paceline_kernels.reference import Activation, Norm
 
 _BLOCK = 1024
 
@@ -41,8 +41,15 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 @kernel
-def gate(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return first * second / (1 + tl.exp(-first))
+def gate(first: tl.tensor, second: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Each activation is its input times a sigmoid."""
+    logit = first
+    if ACTIVATION == "gelu":
+        logit = 1.5957691216 * (first + 0.044715 * first * first * first)
+    if ACTIVATION == "clamped":
+        first, second = tl.minimum(first, 7.0), tl.minimum(tl.maximum(second, -7.0), 7.0) + 1
+        logit = 1.702 * first
+    return first * second / (1 + tl.exp(-logit))
 
 
 @kernel
@@ -68,16 +75,18 @@ def finish_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     column = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     column, real = column.broadcast_to(BLOCK_R, BLOCK_C), (row < rows) & (column < outputs)
-    product += row * outputs * (2 if GATED else 1)
+    product += row * outputs * (1 if GATED is None else 2)
     total = _biased(product, bias, column, real)
-    if GATED:
-        total = gate(total, _biased(product, bias, column + outputs, real))
+    if GATED is not None:
+        total = gate(total, _biased(product, bias, column + outputs, real), GATED)
     if ADD:
         total += tl.load(out + row * outputs + column, mask=real, other=0.0).to(tl.float32)
     tl.store(out + row * outputs + column, total, mask=real)
 
 
-def finish(product: Tensor, bias: Tensor | None, gated: bool, out: Tensor, add: bool) -> None:
+def finish(
+    product: Tensor, bias: Tensor | None, gated: Activation | None, out: Tensor, add: bool
+) -> None:
     """What follows a product from cuBLAS. Writes the result to `out`, or adds it."""
     rows, outputs = out.shape
     columns = min(padded(outputs), _BLOCK)

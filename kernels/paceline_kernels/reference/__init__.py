@@ -3,17 +3,19 @@
 from paceline_kernels.reference.attention import NO_WINDOW, Attention, AttentionSpec, rotate
 from paceline_kernels.reference.backend import Backend
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
-from paceline_kernels.reference.experts import Experts, MlpWeights, Routing
-from paceline_kernels.reference.linear import Embedding, Linear, Norm, rms_norm
+from paceline_kernels.reference.experts import ExpertBiases, Experts, MlpWeights, Routing
+from paceline_kernels.reference.linear import Activation, Embedding, Linear, Norm, rms_norm
 
 __all__ = [
     "NO_WINDOW",
+    "Activation",
     "Attention",
     "AttentionSpec",
     "Backend",
     "DeltaNet",
     "DeltaSpec",
     "Embedding",
+    "ExpertBiases",
     "Experts",
     "Linear",
     "MlpWeights",

@@ -43,6 +43,11 @@ class AttentionSpec:
     """Whether the window is instead the last `window` cached positions, for every row alike."""
     gate: Literal["sigmoid", "softplus"] | None = None
     """Multiplies the output by this function of a row's last columns: one a head, or a channel."""
+    v_norm: Norm | None = None
+    sinks: Tensor | None = None
+    """[heads] in float32: the score of one more key, which every row sees and whose value is 0."""
+    shares_kv: bool = False
+    """Whether its rows have queries alone, since an earlier layer has cached them."""
 
 
 class Attention:
@@ -52,13 +57,15 @@ class Attention:
         self.spec = spec
         self.keys, self.values = cache.keys[layer], cache.values[layer]
         self.pages, self.kv_heads, _, self.head_dim = self.keys.shape
+        self.stored_heads = 0 if spec.shares_kv else self.kv_heads
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:
         """Cache the rows and attend. Overwrites `projected`: queries, keys, values, any gates."""
         spec, dim = self.spec, self.head_dim
-        ends = [spec.heads * dim, (spec.heads + 2 * self.kv_heads) * dim]
+        ends = [spec.heads * dim, (spec.heads + 2 * self.stored_heads) * dim]
         queries, kv, gates = projected.tensor_split(ends, dim=1)
-        self.store(kv, layout)
+        if not spec.shares_kv:
+            self.store(kv, layout)
         queries = rms_norm(queries.unflatten(1, (-1, dim)), spec.q_norm)
         out = self.attend(rotate(queries, spec.angles[layout.by_row.positions]), layout)
         if spec.gate:
@@ -73,7 +80,7 @@ class Attention:
         keys = rotate(rms_norm(keys, self.spec.k_norm), self.spec.angles[rows.positions])
         page, row = rows.slots // PAGE_SIZE, rows.slots % PAGE_SIZE
         self.keys[page, :, row] = keys.to(self.keys.dtype)
-        self.values[page, :, row] = values.to(self.values.dtype)
+        self.values[page, :, row] = rms_norm(values, self.spec.v_norm).to(self.values.dtype)
 
     def attend(self, queries: Tensor, layout: Layout) -> Tensor:
         """Rotated queries [rows, heads, head_dim], whose keys are cached, to the same shape."""
@@ -92,6 +99,11 @@ class Attention:
                 .to(out.dtype)
                 for side in (self.keys, self.values)
             )
+            if spec.sinks is not None:
+                keys, values = (functional.pad(side, (0, 0, 0, 1)) for side in (keys, values))
+                sinks = spec.sinks[:, None, None].expand(-1, len(visible), 1)
+                hidden = torch.where(visible, 0.0, -torch.inf).expand(spec.heads, -1, -1)
+                visible = torch.cat([hidden, sinks], dim=-1).to(out.dtype)
             out[rows] = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True
             ).transpose(0, 1)

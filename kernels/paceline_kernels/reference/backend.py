@@ -21,8 +21,21 @@ from paceline_kernels.layout import PAGE_SIZE, Layout, slots_of
 from paceline_kernels.noise import gumbel, unpack_noise
 from paceline_kernels.reference.attention import Attention, AttentionSpec
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
-from paceline_kernels.reference.experts import Experts, MlpWeights, Routing, TorchExperts
-from paceline_kernels.reference.linear import Embedding, Linear, Norm, TorchLinear, rms_norm
+from paceline_kernels.reference.experts import (
+    ExpertBiases,
+    Experts,
+    MlpWeights,
+    Routing,
+    TorchExperts,
+)
+from paceline_kernels.reference.linear import (
+    Activation,
+    Embedding,
+    Linear,
+    Norm,
+    TorchLinear,
+    rms_norm,
+)
 from paceline_kernels.reference.sampling import adjust, lowest_kept
 from paceline_kernels.rules import read_record
 
@@ -96,24 +109,43 @@ class Backend:
         weights: Sequence[Matrix],
         norm: Norm | None = None,
         bias: Tensor | None = None,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> Linear:
         """`weight @ norm(x) + bias`, the outputs of the weights side by side.
 
-        If `gated` there are two, and the result is SiLU of the first one's times the second's.
+        If `gated` there are two, a gate and the columns that it scales by that activation.
         """
         weight = torch.cat([self.activations(dense(self.rounded(part))) for part in weights])
         return TorchLinear(weight, norm, None if bias is None else self.activations(bias), gated)
 
-    def router(self, weight: Tensor) -> Linear:
+    def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """A matmul in float32 throughout, since rounding would change which experts are chosen."""
-        return TorchLinear(self.floats(weight), None, None, False)
+        return TorchLinear(self.floats(weight), None, bias, None)
 
-    def experts(self, routing: Routing, stacked: MlpWeights, shared: MlpWeights | None) -> Experts:
-        mlps = [*stacked.unstack(), *([shared] if shared else [])]
-        return TorchExperts(
-            routing, [(self.linear(mlp[:2], gated=True), self.linear([mlp.down])) for mlp in mlps]
-        )
+    def experts(
+        self,
+        routing: Routing,
+        stacked: MlpWeights,
+        shared: MlpWeights | None,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
+        """A shared expert has no biases."""
+        mlps = [
+            self.mlp(mlp, activation, *(each[index] for each in biases or ()))
+            for index, mlp in enumerate(stacked.unstack())
+        ]
+        return TorchExperts(routing, [*mlps, self.mlp(shared, activation)] if shared else mlps)
+
+    def mlp(
+        self,
+        weights: MlpWeights,
+        activation: Activation,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> tuple[Linear, Linear]:
+        gate_up = self.linear(weights[:2], None, gate_up_bias, activation)
+        return gate_up, self.linear([weights.down], None, down_bias)
 
     def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         return DeltaNet(spec, state_slots)

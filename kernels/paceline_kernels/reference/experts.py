@@ -21,6 +21,13 @@ class MlpWeights(NamedTuple):
         return [MlpWeights(*(stack[index] for stack in self)) for index in range(len(self.gate))]
 
 
+class ExpertBiases(NamedTuple):
+    """Each is [experts, outputs] in float32."""
+
+    gate_up: Tensor
+    down: Tensor
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a row's router logits choose and weigh its experts."""
@@ -34,6 +41,8 @@ class Routing:
     softcap: float = 0.0
     bias: Tensor | None = None
     """[experts] in float32. Added to the scores to choose, but not to weigh."""
+    expert_scales: Tensor | None = None
+    """[experts] in float32. Multiplies the weights, as `scale` does."""
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Float32 logits [rows, experts] to weights and experts, each [rows, chosen]."""
@@ -44,6 +53,8 @@ class Routing:
         weights = scores.gather(1, experts)
         if self.normalize:
             weights = weights / weights.sum(1, keepdim=True)
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[experts]
         return weights * self.scale, experts
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 from torch.nn import functional
@@ -22,6 +22,19 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 
 
+Activation = Literal["silu", "gelu", "clamped"]
+"""How a gate scales the columns beside it. `gelu` is the tanh form, and `clamped` is gpt-oss's."""
+
+
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation == "clamped":
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+    if activation == "gelu":
+        return functional.gelu(gate, approximate="tanh") * up
+    return functional.silu(gate) * up
+
+
 Embedding = Callable[[Tensor], Tensor]
 """Token ids [rows] to their rows of a table, [rows, width]."""
 
@@ -36,7 +49,7 @@ class TorchLinear:
     weight: Tensor
     norm: Norm | None
     bias: Tensor | None
-    gated: bool
+    gated: Activation | None
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         out = functional.linear(
@@ -44,5 +57,5 @@ class TorchLinear:
         )
         if self.gated:
             gate, up = out.chunk(2, dim=-1)
-            out = functional.silu(gate) * up
+            out = activate(gate, up, self.gated)
         return out if add_to is None else add_to.add_(out)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.formats import FLOATS, Matrix, dense, format_of
-from paceline_kernels.reference import Backend, Linear, MlpWeights, Norm
+from paceline_kernels.reference import Activation, Backend, Linear, MlpWeights, Norm
 from paceline_workers.checkpoints.rope import Rope
 from paceline_workers.checkpoints.stack import MLP_PARTS, Stack
 from paceline_workers.checkpoints.weights import Weights
@@ -57,7 +57,7 @@ class Builder:
         return matrix
 
     def linear(
-        self, modules: Sequence[str], norm: Norm | None = None, gated: bool = False
+        self, modules: Sequence[str], norm: Norm | None = None, gated: Activation | None = None
     ) -> Linear:
         """One matmul for the named matrices together, their outputs side by side."""
         matrices, bias = [self.matrix(module) for module in modules], None

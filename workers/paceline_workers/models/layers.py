@@ -79,7 +79,7 @@ class GatedDeltaNet:
 class Mlp:
     def __init__(self, build: Builder, layer: str, norm: Norm | None) -> None:
         gate, up, down = build.mlp(f"{layer}.mlp")
-        self._gate_up = build.backend.linear([gate, up], norm, gated=True)
+        self._gate_up = build.backend.linear([gate, up], norm, gated="silu")
         self._down = build.backend.linear([down])
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:

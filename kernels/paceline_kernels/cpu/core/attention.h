@@ -29,10 +29,11 @@ void rotate_and_store_row(const AttentionCall& call, int row) {
   const float* angles = call.angles + size_t(call.layout.positions[row]) * call.rotated;
   float* queries = call.projected + size_t(row) * call.width;
   for (int head = 0; head < call.heads; ++head) rotate(call, queries + head * dim, angles, call.q_norm);
-  for (int head = 0; head < cache.kv_heads; ++head) {
+  for (int head = 0; head < call.stored_heads; ++head) {
     float* key = queries + (call.heads + head) * dim;
-    const float* value = key + cache.kv_heads * dim;
+    float* value = key + cache.kv_heads * dim;
     rotate(call, key, angles, call.k_norm);
+    if (call.v_norm.weight) normalise(value, value, dim, call.v_norm);
     const size_t page = page_offset(cache, slot / kLanes, head);
     Element* keys = static_cast<Element*>(cache.keys) + page + slot % kLanes;
     Element* values = static_cast<Element*>(cache.values) + page + slot % kLanes * dim;
@@ -58,7 +59,8 @@ struct QueryTile {
 // Turns one row's scores for keys [begin, end) into softmax numerators, and returns their sum.
 // Hidden keys weigh exactly zero, and each key is added to the lane of its position, not its slot,
 // so a node in a tree gets the very sum that it would get as a plain row.
-inline float weigh(const AttentionCall& call, int segment, int row, float* scores, int begin, int end) {
+inline float weigh(const AttentionCall& call, int segment, int row, int head, float* scores,
+                   int begin, int end) {
   const Layout& layout = call.layout;
   const int cached = layout.cached[segment], position = layout.positions[row];
   const int shift = layout.starts[segment] - cached;  // From a new key's index to its row.
@@ -73,7 +75,8 @@ inline float weigh(const AttentionCall& call, int segment, int row, float* score
   }
   std::fill(scores + end, scores + padded, -INFINITY);
 
-  const float peak = largest(scores + begin, padded - begin);
+  const float sink = call.sinks ? call.sinks[head] : -INFINITY;
+  const float peak = std::max(largest(scores + begin, padded - begin), sink);
   for (int key = begin; key < padded; ++key) scores[key] = exponential(scores[key] - peak);
 
   Vec whole_pages = splat(0);
@@ -83,7 +86,7 @@ inline float weigh(const AttentionCall& call, int segment, int row, float* score
   store(lanes, whole_pages);
   for (; key < end; ++key)
     lanes[unsigned(key < cached ? key : layout.positions[key + shift]) % kLanes] += scores[key];
-  return lane_sum(load(lanes));
+  return lane_sum(load(lanes)) + exponential(sink - peak);
 }
 
 template <class Element>
@@ -92,7 +95,7 @@ inline void prefetch_page(const Element* page, int head_dim) {
 }
 
 inline void apply_gate(const AttentionCall& call, int row, int head) {
-  const int dim = call.cache.head_dim, first = (call.heads + 2 * call.cache.kv_heads) * dim;
+  const int dim = call.cache.head_dim, first = (call.heads + 2 * call.stored_heads) * dim;
   const int count = (call.width - first) / call.heads, span = dim / count;
   const float* gates = call.projected + size_t(row) * call.width + first + head * count;
   float* out = call.out + (size_t(row) * call.heads + head) * dim;
@@ -138,7 +141,7 @@ void attend_tile(const AttentionCall& call, QueryTile tile) {
 
   float totals[Queries];
   for (int q = 0; q < Queries; ++q)
-    totals[q] = weigh(call, tile.segment, row_of(q), scores + q * stride, begin, end);
+    totals[q] = weigh(call, tile.segment, row_of(q), head_of(q), scores + q * stride, begin, end);
 
   for (int i = 0; i < dim; i += kLanes) {
     for (Vec& sum : sums) sum = splat(0);

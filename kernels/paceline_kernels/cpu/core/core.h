@@ -40,6 +40,9 @@ struct Norm {
   float eps;
 };
 
+// See paceline_kernels.reference.Activation.
+enum class Activation { kNone, kSilu, kGelu, kClamped };
+
 struct LinearCall {
   const float* x;         // [rows, inputs]
   float* out;             // [rows, outputs]
@@ -47,9 +50,12 @@ struct LinearCall {
   bool accumulate;        // Add to `out` instead of overwriting it.
   const Matrix* weights;  // Their outputs go side by side; if gated, they are gate and up.
   int count, inputs;
-  bool gated;
+  Activation activation;
   bool exact;             // Keep activations in float32 against quantised weights too.
   Norm norm;
+  const float* bias;      // One for each row of the weights, or null.
+
+  bool gated() const { return activation != Activation::kNone; }
 };
 
 // The fields of paceline_kernels.reference.Routing, which documents them.
@@ -57,7 +63,7 @@ struct Routing {
   int experts, chosen;
   bool sigmoid, normalize;
   float scale, softcap;
-  const float* bias;
+  const float *bias, *expert_scales;
 };
 
 struct ExpertsCall {
@@ -68,6 +74,8 @@ struct ExpertsCall {
   const Matrix* mlps;   // Gate, up and down of each expert, and then of any shared one.
   bool shared, exact;
   Routing routing;
+  Activation activation;
+  const float *gate_up_bias, *down_bias;  // [experts, outputs], or null.
 };
 
 struct Cache {
@@ -99,6 +107,9 @@ struct AttentionCall {
   bool causal, anchored;
   int window, ahead;
   Gate gate;
+  Norm v_norm;
+  const float* sinks;  // [heads], or null.
+  int stored_heads;    // The KV heads in `projected`: all of them, or none.
 };
 
 // See paceline_kernels.reference.DeltaSpec.

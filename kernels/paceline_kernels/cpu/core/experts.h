@@ -30,7 +30,10 @@ inline void route(const ExpertsCall& call, int row, std::vector<std::vector<Shar
     total += scores[expert];
   }
   const float scale = routing.scale / (routing.normalize ? std::max(total, 1e-30f) : 1);
-  for (int expert : chosen) shares[expert].push_back({row, scores[expert] * scale});
+  for (int expert : chosen) {
+    const float own = routing.expert_scales ? routing.expert_scales[expert] : 1;
+    shares[expert].push_back({row, scores[expert] * scale * own});
+  }
   if (call.shared)
     shares.back().push_back({row, call.scores > routing.experts ? sigmoid(logits[routing.experts]) : 1});
 }
@@ -48,8 +51,11 @@ void experts(const ExpertsCall& call) {
     float* hidden = x + rows * width;
     for (int r = 0; r < rows; ++r)
       std::copy_n(call.x + shares[expert][r].row * width, width, x + r * width);
-    linear({x, hidden, rows, false, mlp, 2, call.width, true, call.exact, {}});
-    linear({hidden, x, rows, false, mlp + 2, 1, inner, false, call.exact, {}});
+    const bool biased = call.gate_up_bias && expert < size_t(call.routing.experts);
+    linear({x, hidden, rows, false, mlp, 2, call.width, call.activation, call.exact, {},
+            biased ? call.gate_up_bias + expert * 2 * inner : nullptr});
+    linear({hidden, x, rows, false, mlp + 2, 1, inner, Activation::kNone, call.exact, {},
+            biased ? call.down_bias + expert * width : nullptr});
     for (int r = 0; r < rows; ++r) {
       const Share share = shares[expert][r];
       float* out = call.out + share.row * width;

@@ -153,11 +153,29 @@ inline Band prepare(const LinearCall& call) {
   return {x, round ? rounded : nullptr, call.rows, call.inputs, call.rows};
 }
 
+// `sums` is [rows, 16], of which `width` columns are real.
+inline void add_bias(float* sums, int rows, const float* bias, int width) {
+  for (int r = 0; r < rows; ++r)
+    for (int i = 0; i < width; ++i) sums[r * kLanes + i] += bias[i];
+}
+
+inline void activate(Activation activation, float* gates, const float* up, int count) {
+  if (activation == Activation::kSilu)
+    for (int i = 0; i < count; ++i) gates[i] = silu(gates[i]) * up[i];
+  if (activation == Activation::kGelu)
+    for (int i = 0; i < count; ++i) gates[i] = gelu(gates[i]) * up[i];
+  if (activation == Activation::kClamped)
+    for (int i = 0; i < count; ++i) {
+      const float gate = std::min(gates[i], 7.0f);
+      gates[i] = gate * sigmoid(1.702f * gate) * (std::clamp(up[i], -7.0f, 7.0f) + 1);
+    }
+}
+
 void linear(const LinearCall& call) {
   const Band all = prepare(call);
   const int bands = ceil_div(call.rows, kBandRows);
   int panels = 0, outputs = 0;
-  for (int i = 0; i < (call.gated ? 1 : call.count); ++i)
+  for (int i = 0; i < (call.gated() ? 1 : call.count); ++i)
     panels += ceil_div(call.weights[i].outputs, kLanes), outputs += call.weights[i].outputs;
 
   parallel_for(bands * panels, [&](int item) {
@@ -172,12 +190,14 @@ void linear(const LinearCall& call) {
       panel -= ceil_div(matrix->outputs, kLanes), column += matrix->outputs;
 
     float result[kBandRows * kLanes], up[kBandRows * kLanes];
-    multiply(*matrix, panel, band, result);
-    if (call.gated) {
-      multiply(matrix[1], panel, band, up);
-      for (int i = 0; i < band.rows * kLanes; ++i) result[i] = silu(result[i]) * up[i];
-    }
     const int width = std::min<int>(kLanes, matrix->outputs - panel * kLanes);
+    multiply(*matrix, panel, band, result);
+    if (call.bias) add_bias(result, band.rows, call.bias + column + panel * kLanes, width);
+    if (call.gated()) {
+      multiply(matrix[1], panel, band, up);
+      if (call.bias) add_bias(up, band.rows, call.bias + outputs + panel * kLanes, width);
+      activate(call.activation, result, up, band.rows * kLanes);
+    }
     for (int r = 0; r < band.rows; ++r) {
       float* out = call.out + size_t(first_row + r) * outputs + column + panel * kLanes;
       const float* sums = result + r * kLanes;

@@ -42,6 +42,7 @@ class Arguments {
 
   const Kernels& kernels() { return *kSets[size_t(integer()) % kSets.size()].kernels; }
   Format format() { return Format(integer()); }
+  Activation activation() { return Activation(integer()); }
   Norm norm() { return {address(), real()}; }
   Cache cache() { return {address(), address(), format(), integer(), integer()}; }
   Layout layout() {
@@ -53,7 +54,9 @@ class Arguments {
             starts, rest, rest + segments, rest + 2 * segments, rest + 3 * segments,
             rest + 4 * segments + 1};
   }
-  Routing routing() { return {integer(), integer(), flag(), flag(), real(), real(), address()}; }
+  Routing routing() {
+    return {integer(), integer(), flag(), flag(), real(), real(), address(), address()};
+  }
 
   // Runs the kernel without the GIL, if the arguments were as expected.
   template <class Kernel>
@@ -88,7 +91,8 @@ PyObject* use_threads(Arguments in) {
 PyObject* linear(Arguments in) {
   const Kernels& kernels = in.kernels();
   const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address<Matrix>(),
-                        in.integer(), in.integer(), in.flag(),    in.flag(), in.norm()};
+                        in.integer(), in.integer(), in.activation(), in.flag(), in.norm(),
+                        in.address()};
   return in.run([&] { kernels.linear(call); });
 }
 
@@ -104,7 +108,8 @@ PyObject* attention(Arguments in) {
   const Kernels& kernels = in.kernels();
   const AttentionCall call{in.address(), in.address(), in.integer(), in.integer(), in.layout(),
                            in.address(), in.integer(), in.norm(),    in.norm(),    in.cache(),
-                           in.flag(),    in.flag(),    in.integer(), in.integer(), Gate(in.integer())};
+                           in.flag(),    in.flag(),    in.integer(), in.integer(), Gate(in.integer()),
+                           in.norm(),    in.address(), in.integer()};
   return in.run([&] { kernels.attention(call); });
 }
 
@@ -119,7 +124,8 @@ PyObject* delta_net(Arguments in) {
 PyObject* experts(Arguments in) {
   const Kernels& kernels = in.kernels();
   const ExpertsCall call{in.address(), in.address(),         in.address(), in.integer(), in.integer(),
-                         in.integer(), in.address<Matrix>(), in.flag(),    in.flag(),    in.routing()};
+                         in.integer(), in.address<Matrix>(), in.flag(),    in.flag(),    in.routing(),
+                         in.activation(), in.address(), in.address()};
   return in.run([&] { kernels.experts(call); });
 }
 

@@ -26,6 +26,8 @@ inline float exponential(float x) {
 
 inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 inline float silu(float x) { return x / (1 + exponential(-x)); }
+// The tanh form, since 1 + tanh(u) is twice the sigmoid of 2u.
+inline float gelu(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
 inline float softplus(float x) { return x > 20 ? x : std::log1p(exponential(x)); }
 
 // For positive normal x; its relative error stays small near 1.
