@@ -154,6 +154,7 @@ def claude(url, home):
         "ANTHROPIC_MODEL": "m",
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": "m",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "8192",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "DISABLE_AUTOUPDATER": "1",
     }

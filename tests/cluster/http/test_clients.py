@@ -131,6 +131,23 @@ def test_messages(server, claude, prompts):
     )
 
 
+def test_omitted_thinking_is_back_in_the_next_prompt(server, claude, prompts):
+    options = {
+        "model": "m",
+        "max_tokens": 200,
+        "thinking": {"type": "adaptive", "display": "omitted"},
+    }
+    with server.saying("<think>Look.</think>Yes."):
+        whole = claude.messages.create(messages=HELLO, **options)
+        with claude.messages.stream(messages=HELLO, **options) as stream:
+            streamed = stream.get_final_message()
+        for reply in (whole, streamed):
+            assert reply.content[0].thinking == ""
+            turns = [*HELLO, {"role": "assistant", "content": reply.content}, *HELLO]
+            claude.messages.create(messages=turns, **options)
+    assert prompts()[2:] == ["|user:Hi|assistant:Look.Yes.|user:Hi|assistant:"] * 2
+
+
 def test_messages_with_a_begun_reply_a_stop_and_an_image(server, claude, prompts):
     options = {"model": "m", "max_tokens": 20, "system": "Be", "stop_sequences": ["!"]}
     with server.saying("lo! More"):

@@ -1,5 +1,6 @@
 """Anthropic's `/v1/messages`."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -36,18 +37,27 @@ from paceline.http.errors import describe_error
 from paceline_workers.errors import PacelineError
 
 _Kind = Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+_OUR_SIGNATURE = "paceline:"
 
 
 class PastBlock(Record):
     type: _Kind
     text: str = ""
     thinking: str = ""
+    signature: str = ""
     id: str = ""
     name: str | None = None
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     content: Content = ""
     is_error: bool = False
+
+    @model_validator(mode="after")
+    def _restore_thinking(self) -> Self:
+        """What was omitted travels in the signature, so that the model and the cache keep it."""
+        if not self.thinking and self.signature.startswith(_OUR_SIGNATURE):
+            self.thinking = b64decode(self.signature.removeprefix(_OUR_SIGNATURE)).decode()
+        return self
 
 
 class Turn(Record):
@@ -249,12 +259,19 @@ class MessagesReply(BlockReply):
             }
 
     def _close(self, block: Block) -> Iterator[Json]:
+        if signature := self._signature(block):
+            delta = {"type": "signature_delta", "signature": signature}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end(self, last: Delta) -> Iterator[Json]:
         totals = {key: self._message(last)[key] for key in ("usage", "speculation")}
         yield {"type": "message_delta", "delta": _ending(last)} | totals
         yield {"type": "message_stop"}
+
+    def _signature(self, block: Block) -> str:
+        omitted = block.kind == "reasoning" and block.text and not self._show_thinking
+        return _OUR_SIGNATURE + b64encode(block.text.encode()).decode() if omitted else ""
 
     def _block(self, block: Block) -> Json:
         if block.kind == "call":
@@ -268,7 +285,7 @@ class MessagesReply(BlockReply):
             return {
                 "type": "thinking",
                 "thinking": block.text * self._show_thinking,
-                "signature": "",
+                "signature": self._signature(block),
             }
         return {"type": "text", "text": block.text}
 
