@@ -1,20 +1,22 @@
 """A synthetic pair as the loader of `paceline serve` takes it, with random weights."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from paceline.loading.models import Models
 from paceline_kernels.formats import WEIGHT_FORMATS, Matrix, Quantized
-from paceline_workers.checkpoints.drafters import DrafterCheckpoint, Overrides
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint, DrafterConfig, Overrides, mtp
 from paceline_workers.checkpoints.formats import Maker, weights_in
+from paceline_workers.checkpoints.stack import EMBEDDING
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig
 from paceline_workers.checkpoints.weights import Shape
 from tools.gpu_check.synthetic import Pair
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_EAGLE_VOCABULARY = 32_000
 
 # For each float16 scale in a block, its place, and what it must divide random codes by to give
 # weights of size 1 with no mean.
@@ -29,19 +31,34 @@ class Synthetic(Models):
     @classmethod
     def of(cls, pair: Pair, make: Maker, max_model_len: int | None = None) -> "Synthetic":
         name, length = pair.name, max_model_len or pair.target.stack.max_position_embeddings
-        return cls(name, name, f"{name}-DFlash", (), pair.taps, length, {}, pair=pair, make=make)
+        return cls(
+            name, name, f"{name}-{pair.kind}", (), pair.taps, length, {}, pair=pair, make=make
+        )
 
     def open_target(self) -> TargetCheckpoint:
-        config, form = self.pair.target, "Q4_K_M" if self.pair.q4_k_m else "BF16"
+        config, form = self.pair.target, self._form
         layers, source = len(config.stack.layers), Path(self.name)
         return TargetCheckpoint(
             config, weights_in(form, source, config.shapes(), layers, self.make)
         )
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint:
-        shapes, source = self.pair.drafter_shapes, Path(str(self.drafter))
-        weights = weights_in("BF16", source, shapes, len(self.taps), self.make)
-        return DrafterCheckpoint(self.pair.drafter, weights)
+        pair, source = self.pair, Path(str(self.drafter))
+        if pair.kind == "MTP":
+            return mtp.describe(
+                replace(target, has_mtp_head=True), overrides, self._form, self.make
+            )
+        config: DrafterConfig
+        if pair.kind == "EAGLE-3":
+            config, shapes = pair.eagle3, pair.eagle3.shapes(target.vocab_size, _EAGLE_VOCABULARY)
+            del shapes[EMBEDDING]
+        else:
+            config, shapes = pair.drafter, pair.drafter_shapes
+        return DrafterCheckpoint(config, weights_in("BF16", source, shapes, 1, self.make))
+
+    @property
+    def _form(self) -> str:
+        return "Q4_K_M" if self.pair.q4_k_m else "BF16"
 
 
 def random_weights(name: str, shape: Shape, kind: str) -> Matrix:

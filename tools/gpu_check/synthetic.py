@@ -1,9 +1,10 @@
 """The shapes of published targets and of their drafters."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from paceline_workers.checkpoints.drafters import BlockConfig
+from paceline_workers.checkpoints.drafters.eagle3 import Eagle3Config
 from paceline_workers.checkpoints.drafters.heads import Markov
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Experts, Layer, Mlp
 from paceline_workers.checkpoints.targets import TargetConfig
@@ -30,7 +31,7 @@ _TOY_HYBRID = {
 
 @dataclass(frozen=True)
 class Pair:
-    """A published target, and a block-16 DFlash drafter of the shape that z-lab gives it."""
+    """A published target, and a drafter. DFlash has blocks of 16, and the shape of z-lab's."""
 
     name: str
     q4_k_m: bool = False
@@ -40,6 +41,7 @@ class Pair:
     layers: int | None = None
     """Fewer than the published number, at the same widths."""
     vocab_size: int | None = None
+    kind: Literal["DFlash", "EAGLE-3", "MTP"] = "DFlash"
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -51,6 +53,8 @@ class Pair:
     @property
     def taps(self) -> tuple[int, ...]:
         layers = self.keys["num_hidden_layers"]
+        if self.kind != "DFlash":
+            return (layers,) if self.kind == "MTP" else (0, layers // 2, layers)
         few = self.toy or self.layers
         return (1,) if few else tuple(2 + k * (layers - 4) // 4 for k in range(5))
 
@@ -77,6 +81,14 @@ class Pair:
             mask_token_id=1,
             head=head if self.head else None,
         )
+
+    @property
+    def eagle3(self) -> Eagle3Config:
+        """One of the target's layers, without the norms of its queries and keys."""
+        stack = self.target.stack
+        mixer = stack.attentions[0].model_copy(update={"qk_norm": False})
+        one = stack.model_copy(update={"layers": (Layer(mixer=mixer, mlp=stack.layers[0].mlp),)})
+        return Eagle3Config(stack=one, taps=self.taps, target_hidden_size=stack.hidden_size)
 
     @property
     def drafter_shapes(self) -> Shapes:

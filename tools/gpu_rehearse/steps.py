@@ -1,5 +1,6 @@
 """Whole steps of the engines that `paceline serve` loads, as lists of launches."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from paceline.loading.engines import load_colocated
 from paceline_kernels.layout import pages_for
 from paceline_workers.drafter.block.device import DeviceDrafter
 from paceline_workers.drafter.engine import DrafterEngine
+from paceline_workers.drafter.stepwise import proposer as stepwise
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import DraftRequest
 from paceline_workers.models.memory import MemoryPlan
@@ -33,8 +35,10 @@ MODELS = {
     "8b": Model(Pair("Qwen3-8B")),
     "8b-head": Model(Pair("Qwen3-8B", head=True)),
     "8b-deterministic": Model(Pair("Qwen3-8B"), deterministic=True),
+    "8b-eagle3": Model(Pair("Qwen3-8B", kind="EAGLE-3")),
     "27b": Model(Pair("Qwen3.6-27B", q4_k_m=True)),
     "27b-deterministic": Model(Pair("Qwen3.6-27B", q4_k_m=True), deterministic=True),
+    "27b-mtp": Model(Pair("Qwen3.6-27B", q4_k_m=True, kind="MTP")),
     "35b-a3b": Model(Pair("Qwen3.6-35B-A3B", q4_k_m=True)),
 }
 BATCHES = {
@@ -99,7 +103,9 @@ def on_noting_card(architecture: int, warm_up: bool) -> Iterator[NotingCard]:
         # Nothing is computed, so there is nothing to check, and no verdict to follow.
         stack.enter_context(patch("paceline_kernels.gpu.check.check_attention"))
         stack.enter_context(patch.object(device_verifier, "outcome_of", _keep_last_row))
-        for each in () if warm_up else (device_verifier.DeviceVerifier, DeviceDrafter):
+        stack.enter_context(patch.object(stepwise, "MAX_SECONDS", math.inf))
+        warmed = device_verifier.DeviceVerifier, DeviceDrafter, stepwise.StepwiseDrafter
+        for each in () if warm_up else warmed:
             stack.enter_context(patch.object(each, "warm_up"))
         yield card
 
@@ -114,7 +120,7 @@ def _keep_last_row(job: Job, leaf: int, token_after: Callable[[int], int]) -> Ou
 
 
 def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[Step]:
-    pair = model.pair
+    pair, models = model.pair, Synthetic.of(model.pair, absent_weight, 4096)
     settings = Settings(
         attention_backend="triton",
         deterministic=model.deterministic,
@@ -123,11 +129,12 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     )
     # With memory to spare, since `paceline plan` is what says whether a model fits.
     with patch("torch.cuda.mem_get_info", return_value=(2**37, 2**37)):
-        engine, drafter = load_colocated(settings, Synthetic.of(pair, absent_weight, 4096))
+        engine, drafter = load_colocated(settings, models)
     assert drafter
     card.stepping = True
     link = _NotingLink(drafter, card)
-    plans = engine.model.memory, MemoryPlan(pair.drafter.stack, CONTEXT)
+    stack = models.open_drafter(pair.target, settings.overrides).config.stack
+    plans = engine.model.memory, MemoryPlan(stack, CONTEXT)
     cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.state_slot_bytes(2) for plan in plans]
     if "warm-up" in names:
         yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, 0)
