@@ -104,6 +104,7 @@ def test_only_speculators_norms_before_the_residual_unless_told(tmp_path):
 def test_tensors_mark_a_drafter_whose_config_does_not(tmp_path):
     stored = load_file(DEEPSPEC / "model.safetensors")
     tensors = dict.fromkeys(stored, ABSENT) | {f"model.{k}": v for k, v in stored.items()}
+    tensors["verifier_norm.weight"] = torch.ones(64)
     unmarked = edited(DEEPSPEC, tmp_path, {"architectures": ["LlamaForCausalLM"]}, tensors)
     assert_same_tensors(eagle(unmarked), eagle(DEEPSPEC))
 
@@ -134,12 +135,17 @@ EAGLE_2 = {
         (ANGELSLIM, {"head_dim": ABSENT}, {}, r"proj.weight has shape"),
         (DEEPSPEC, {"num_target_layers": 36}, {}, "is 36 and the target has 6"),
         (YUHUILI / "model.gguf", {}, {"token_embd.weight": ABSENT}, "lacks the tensor token_embd"),
+        (GGUF, {"eagle3.logit_scale": 0.5}, {}, "eagle3.logit_scale is 0.5"),
         (GGUF, {"eagle3.norm_before_fc": False}, {}, "unexpected tensor enc.output_norm"),
     ],
 )
 def test_unsound_eagle3_is_refused(tmp_path, source, config, tensors, message):
     with pytest.raises(PacelineError, match=message):
         eagle(edited(source, tmp_path, config, tensors))
+
+
+def test_a_pickle_keeps_its_types():
+    assert {each.type for each in eagle(YUHUILI).weights.stored.values()} == {"BF16", "I64"}
 
 
 def test_a_cut_pickle_is_refused(tmp_path):

@@ -38,6 +38,13 @@ YARN = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "paceline.rope.truncate",
 }
+BACKBONE_KEYS = (
+    *YARN.values(),
+    "attention.sliding_window",
+    *(f"rope.{key}" for key in ("freq_base", "dimension_count", "scaling.type")),
+    *(f"rope.scaling.{key}" for key in ("attn_factor", "yarn_attn_factor", "finetuned")),
+)
+"""Those about positions that `read_backbone` accounts for."""
 
 
 def holds_drafter(file: GgufFile) -> bool:

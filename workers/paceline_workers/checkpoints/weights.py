@@ -182,7 +182,9 @@ def held(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
         name: Stored(
             name,
             tuple(tensor.shape),
-            f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.itemsize}",
+            "BF16"
+            if str(tensor.dtype) == "torch.bfloat16"
+            else f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.itemsize}",
             tensor.detach,
         )
         for name, tensor in tensors.items()

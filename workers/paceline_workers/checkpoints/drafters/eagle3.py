@@ -12,7 +12,7 @@ from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.drafters.checks import check_pair, vocab_size_of
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
 from paceline_workers.checkpoints.drafters.resolve import offsets_to_ids, resolve_stack
-from paceline_workers.checkpoints.drafters.variants import refuse_unknown
+from paceline_workers.checkpoints.drafters.variants import refuse_unknown, refuse_unknown_in_gguf
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_file import GgufFile
@@ -32,8 +32,8 @@ from paceline_workers.checkpoints.weights import Shapes, Weights
 from paceline_workers.errors import PacelineError
 
 ARCHITECTURE = "eagle3"
-FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
+_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _FC, _HIDDEN_NORM = "fc.weight", "layers.0.hidden_norm.weight"
 _GGUF_TENSORS = gguf_names.TENSORS | {
     "blk.#.attn_norm_2": "layers.#.hidden_norm",
@@ -228,16 +228,18 @@ def _open_weights(folder: Path) -> Weights:
 
 def _our_name(name: str) -> str | None:
     name = name.removeprefix("model.").replace("midlayer.", "layers.0.")
-    return None if name == "t2d" else name
+    for_training = name == "t2d" or name.startswith("verifier_") or name.endswith(".inv_freq")
+    return None if for_training else name
 
 
 def _read_gguf(
     path: Path, target: TargetConfig | None, overrides: Overrides
 ) -> DrafterCheckpoint[Eagle3Config]:
     file = GgufFile(path)
+    refuse_unknown_in_gguf(file, _FLAGS)
     weights = gguf_names.read_weights(file, _GGUF_TENSORS)
     values = gguf_names.read_backbone(file, file.require("attention.head_count", int))
-    values |= {flag: file.get(flag, bool, False) for flag in FLAGS}
+    values |= {flag: file.get(flag, bool, False) for flag in _FLAGS}
     values |= {key: file.get(key, int, None) for key in ("target_hidden_size", "vocab_size")}
     values["use_sliding_window"] = bool(values["sliding_window"])
     values["attention_bias"] = "layers.0.self_attn.q_proj.bias" in weights

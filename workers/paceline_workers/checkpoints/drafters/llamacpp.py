@@ -16,7 +16,7 @@ from paceline_workers.checkpoints.drafters.heads import (
     Selector,
 )
 from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, resolve
-from paceline_workers.checkpoints.drafters.variants import refuse_unknown
+from paceline_workers.checkpoints.drafters.variants import refuse_unknown_in_gguf
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.stack import WindowRule
@@ -54,12 +54,7 @@ KEYS = {
     "num_target_layers": "paceline.num_target_layers",
 }
 # Those that `refuse_unknown` would otherwise take for a variant's.
-_OTHER_KEYS = (
-    "sample_from_anchor",
-    *(f"attention.{key}" for key in ("causal", "sliding_window", "sliding_window_pattern")),
-    *(f"rope.{key}" for key in ("freq_base", "dimension_count", "scaling.type")),
-    *(f"rope.scaling.{key}" for key in ("attn_factor", "yarn_attn_factor", "finetuned")),
-)
+_OTHER_KEYS = ("sample_from_anchor", "attention.causal", "attention.sliding_window_pattern")
 HEAD_KEYS = {
     "markov_head_type": "paceline.markov_head_type",
     "pure_draft_prefix_len": "paceline.domino.pure_draft_prefix_len",
@@ -124,9 +119,7 @@ def _refuse_variants(file: GgufFile, head_dim: int) -> None:
         "decoder_arch": ["qwen3", "laguna"],
         "attention.value_scale": [1],
     }
-    own = {key: value for key, value in file.keys.items() if key.startswith(f"{ARCHITECTURE}.")}
-    read = (*KEYS.values(), *gguf_names.YARN.values(), *_OTHER_KEYS, *plain)
-    refuse_unknown(file.path, own, set(map(file.full_name, read)))
+    refuse_unknown_in_gguf(file, (*KEYS.values(), *_OTHER_KEYS, *plain))
     for key, allowed in plain.items():
         if (value := file.get(key, object, allowed[0])) not in allowed:
             raise PacelineError(

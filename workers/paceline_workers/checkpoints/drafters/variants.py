@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline_workers.checkpoints.gguf_file import GgufFile
+from paceline_workers.checkpoints.gguf_names import BACKBONE_KEYS
 from paceline_workers.errors import PacelineError
 
 _ARITHMETIC = re.compile(
@@ -38,3 +40,9 @@ def refuse_unknown(
                 f"{source}: {key} is {value!r:.80}, which Paceline does not implement. "
                 "Use another drafter, or remove the key if it does not affect drafting"
             )
+
+
+def refuse_unknown_in_gguf(file: GgufFile, known: Collection[str]) -> None:
+    """Among the keys of its architecture."""
+    own = {k: v for k, v in file.keys.items() if k.startswith(f"{file.architecture}.")}
+    refuse_unknown(file.path, own, set(map(file.full_name, (*BACKBONE_KEYS, *known))))
