@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from paceline import cli
 from paceline.commands.support.prompts import BUILT_IN, read_prompts
+from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.training.recipe import QUICK
 from tests.cluster.harness import Server
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, STEPWISE, TARGETS, TINY, edited
 
@@ -99,6 +101,30 @@ def test_train_makes_a_drafter_that_generate_uses(paceline, tmp_path):
         )
     )
     assert reply["speculation"]["accepted"] >= 8
+
+
+@pytest.mark.slow
+def test_train_writes_its_own_prompts_and_ends_with_a_measurement(paceline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["train", TINY, "--max-prompts", 6, "--max-tokens", 12, "--keep-work"]
+    *table, command = paceline(*options, "--minutes", 90, "--layers", 2).splitlines()
+    (auto,) = (line.split() for line in table if "auto" in line)
+    assert (float(auto[-2]) >= 1, auto[-1]) == (True, "12/12")
+    assert command.endswith("--drafter drafter.gguf+lookup")
+    config = open_drafter("drafter.gguf", None).config
+    assert (len(config.stack.layers), config.block_size) == (2, QUICK.block_size)
+    (written,) = tmp_path.glob("drafter.gguf.work/prompts-*.json")
+    assert len(set(json.loads(written.read_text())["prompts"])) == 6
+
+
+@pytest.mark.slow
+def test_train_out_of_time_cuts_every_stage_short(paceline, tmp_path):
+    out = tmp_path / "drafter.gguf"
+    options = ["--out", out, "--max-tokens", 12, "--epochs", 1000, "--keep-work"]
+    assert "1/1" in paceline("train", TINY, "--minutes", 1e-6, *options)
+    assert 4 <= len(list(tmp_path.glob("*.work/answers/*"))) <= 64
+    (checkpoint,) = tmp_path.glob("*.work/*.pt")
+    assert torch.load(checkpoint)["step"] == 1
 
 
 @pytest.mark.slow
@@ -222,6 +248,7 @@ def test_inspect_stepwise_drafters(paceline, tmp_path):
         (["bench", TINY, "--json", "/no/such/runs.json"], "cannot write"),
         (["bench", "--url", "http://127.0.0.1:1", "--dtype", "float32"], "--dtype is the server's"),
         (["train", TINY, "--prompts", "/no/such.jsonl", "--out", "a.gguf"], "cannot read"),
+        (["train", TINY, "--minutes", "nan"], "--minutes must be above 0"),
         (["train", TINY, "--prompts", BUILT_IN, "--out", "a.bin"], "must end in .gguf"),
     ],
 )

@@ -69,10 +69,14 @@ def digest(*parts: object) -> str:
 
 
 def requests_for(
-    prompts: Sequence[Sequence[int]], target: str, ends: frozenset[int], recipe: Recipe
+    prompts: Sequence[Sequence[int]],
+    target: str,
+    ends: frozenset[int],
+    recipe: Recipe,
+    first: int = 0,
 ) -> list[Request]:
     requests = []
-    for index, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts, first):
         sampling = Sampling(_TEMPERATURES[index % len(_TEMPERATURES)], seed=index)
         sizes = recipe.answer_tokens, recipe.window
         name = digest(target, _TAP_DEPTHS, list(prompt), sizes, sampling.temperature, index)

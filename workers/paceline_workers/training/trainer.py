@@ -77,12 +77,19 @@ class Trainer:
             self._muon.load_state_dict(saved["muon"])
             self._adam.load_state_dict(saved["adam"])
 
-    def train(self, checkpoint: Path) -> Iterator[float]:
-        """Take the remaining steps, yielding each one's loss. It saves now and then."""
-        saved_at = time.monotonic()
+    def train(self, checkpoint: Path, deadline: float = math.inf) -> Iterator[float]:
+        """Take the remaining steps, yielding each one's loss. It saves now and then.
+
+        The schedule shrinks to what its pace allows, so that it has cooled down by the deadline.
+        """
+        saved_at = began = time.monotonic()
+        first, planned = self.step, self.steps
         while self.step < self.steps:
             loss = self.take_step(seed=self.step)
-            if self.step == self.steps or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+            now = time.monotonic()
+            affordable = max(0, deadline - now) * (self.step - first) / (now - began)
+            self.steps = int(min(planned, self.step + affordable))
+            if self.step == self.steps or now - saved_at > _SAVE_EVERY_SECONDS:
                 self.save(checkpoint)
                 saved_at = time.monotonic()
             yield loss

@@ -17,6 +17,7 @@ from paceline_workers.errors import PacelineError
 
 # With several streams, modes take turns after this many prompts for each stream.
 _PROMPTS_PER_STREAM = 3
+WARM_UP_TOKENS = 16
 
 
 class Entrant(NamedTuple):
@@ -38,7 +39,9 @@ def parse_modes(text: str) -> dict[str, Speculation]:
 
 
 async def warm_up(entrants: Mapping[str, Entrant], options: Options) -> None:
-    short = options.model_copy(update={"max_tokens": min(16, options.max_tokens or 16)})
+    short = options.model_copy(
+        update={"max_tokens": min(WARM_UP_TOKENS, options.max_tokens or WARM_UP_TOKENS)}
+    )
     await measure(entrants, [Prompt(prompt="Count to twenty.")], 1, short)
 
 
