@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from paceline_workers.learning.folder import Progress
 from tests.cluster.harness import Server
 from tests.end_to_end.browser import open_page
 from tests.support import SMOL
@@ -51,6 +52,12 @@ def test_the_page():
             assert page.locator(".current").count() == verified["accepted"] + 1
             page.get_by_label("Next round").click()
         expect(page.locator(".key.tree")).to_have_text(f"tree {2 * summary['rounds']}")
+
+        replicas = server.http.get("/v1/cluster", headers={"x-api-key": "sesame"}).json()
+        replicas["targets"][0]["learning"] = dict(Progress(replies=9, step=1, steps=4, serving=2))
+        page.route("**/v1/cluster", lambda route: route.fulfill(json=replicas))
+        learning = "9 replies · cycle 1, step 1 of 4 · 0 promotions · 2.00 tokens a round"
+        expect(page.locator(".replica").last).to_contain_text(learning)
 
         page.get_by_role("button", name="New chat").click()
         page.get_by_label("Temperature").fill("0.7")

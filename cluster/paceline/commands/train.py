@@ -1,6 +1,7 @@
 """`paceline train`."""
 
 import asyncio
+import gc
 import logging
 import math
 import shlex
@@ -54,7 +55,9 @@ def train(
             help="JSON Lines with `prompt`, and optionally `set`. Default: the model writes them."
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(help="The .gguf file to write.")] = Path("drafter.gguf"),
+    out: Annotated[
+        Path | None, typer.Option(help="The .gguf file to write. Default: drafter.gguf.")
+    ] = None,
     minutes: Annotated[
         float | None,
         typer.Option(
@@ -92,7 +95,7 @@ def train(
     for name, value, most in (("epochs", epochs, 1000), ("minutes", minutes, 100_000)):
         if value is not None and not 0 < value <= most:
             raise PacelineError(f"--{name} must be above 0 and at most {most}, not {value}")
-    check_gguf_output(out)
+    check_gguf_output(out := out or Path("drafter.gguf"))
     if not (minutes or prompts or max_prompts):
         minutes = _DEFAULT_MINUTES
     seconds = 60 * minutes if minutes else math.inf
@@ -105,7 +108,7 @@ def train(
     from paceline.commands.support.training import TrainingRun
 
     work = out.with_name(f"{out.name}.work")
-    run = TrainingRun(settings, texts or max_prompts or _MOST_WRITTEN, recipe, work)
+    run = TrainingRun(settings, texts or max_prompts or _MOST_WRITTEN, recipe, work, minutes)
     if not run.checkpoint.exists():
         _answer(run, until=began + _ANSWERING * seconds)
     _distil(run, out, until=began + seconds - min(_MEASURING * seconds, _MEASURING_SECONDS))
@@ -138,6 +141,7 @@ def _answer(run: "TrainingRun", until: float) -> None:
 
 
 def _distil(run: "TrainingRun", out: Path, until: float) -> None:
+    gc.collect()  # The target's engine has filled any GPU.
     trainer = run.trainer()
     with _progress("Training steps", trainer.step, trainer.steps) as advance:
         for loss in trainer.train(run.checkpoint, until):

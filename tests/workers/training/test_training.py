@@ -12,7 +12,10 @@ from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask
 from paceline_workers.models.dflash import DFlashModel
-from paceline_workers.training.corpus import Corpus
+from paceline_workers.requests import Plan, Request, Sampling
+from paceline_workers.training import replay
+from paceline_workers.training.corpus import Answer, Corpus
+from paceline_workers.training.muon import orthogonalize
 from paceline_workers.training.recipe import Recipe, requests_for, taps_for
 from paceline_workers.training.trainer import Trainer
 from tests.support import (
@@ -97,3 +100,39 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     resumed = make_trainer(tmp_path / "b", recipe)
     assert list(resumed.train(tmp_path / "end")) == losses[2:]
     assert torch.equal(resumed.student.fc.weight, unbroken.student.fc.weight)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_replay_has_the_rounds_that_serving_had(trained, tmp_path, monkeypatch, temperature):
+    """Its prompt goes in pieces, and is longer than the window whose features are kept."""
+    monkeypatch.setattr(replay, "PIECE_ROWS", 8)
+    trained[0].export(tmp_path / "drafter.gguf", "test")
+    served, replayed = (drafter_engine(tmp_path / "drafter.gguf", lookup=True) for _ in range(2))
+    engine, kept, commits = target_engine(TAPS), [], []
+    request = Request("a", [*PROMPT[::-1] * 2, *PROMPT], 60, Sampling(temperature, seed=5))
+    engine.add(request, Plan("tree", 7, replay.PRICES, wait_for_draft=True), LocalLink(served))
+    while engine.sequences:
+        commits += engine.step(lambda s: kept.append(Answer.of(s, engine.features, 20, 60)))
+    assert kept[0].first > 8
+    assert replay.tokens_per_round(replayed, kept) == 59 / len(rounds_of(commits)) > 1
+
+
+def test_a_later_student_goes_on_from_an_earlier_one_with_other_tokens(trained):
+    trainer, answer = trained
+    earlier, other = trainer.student, replace(answer, tokens=answer.tokens ^ 1)
+    recipe = replace(RECIPE, head=earlier.config.lineage.replace("dflash", "none"))
+    later = Trainer(tiny_target(), lambda _: other, ["a"], recipe, "cpu", earlier.memory()).student
+    both = sorted(set(earlier.token_ids.tolist()) & set(later.token_ids.tolist()))
+    assert not torch.equal(earlier.columns[both], later.columns[both])
+    inputs = answer.features, torch.tensor([20]), torch.tensor([both[-RECIPE.block_size :]])
+    before, after = (each(*inputs).logits[..., each.columns[both]] for each in (earlier, later))
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(48, 100), (100, 48)])
+def test_muon_in_bands_is_muon_on_each_band(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    shorter = shape.index(48)
+    bands = [orthogonalize(band, None) for band in matrix.chunk(3, shorter)]
+    torch.testing.assert_close(orthogonalize(matrix, 16), torch.cat(bands, shorter))
+    assert (torch.linalg.svdvals(bands[0]) - 1).abs().max() < 0.35

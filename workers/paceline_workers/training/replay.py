@@ -10,7 +10,7 @@ from paceline_workers.target.peer import PIECE_ROWS
 from paceline_workers.training.corpus import Answer
 
 # Rows have a price, as they do under the router, so that guessing wildly gains nothing.
-_PRICES = (0.2,) * 7
+PRICES = (0.2,) * 7
 
 
 def tokens_per_round(drafter: DrafterEngine, answers: Iterable[Answer]) -> float:
@@ -39,7 +39,7 @@ def _rounds(drafter: DrafterEngine, answer: Answer) -> int:
         send(position, None)
     anchor = answer.prompt_length
     while (left := len(text) - 1 - anchor) > 0:
-        ask = Ask(True, len(_PRICES), max(left - 1, 1), _PRICES, answer.temperature, answer.seed)
+        ask = Ask(True, len(PRICES), max(left - 1, 1), PRICES, answer.temperature, answer.seed)
         anchor += 1 + _accepted(send(anchor, ask)["replay"], text[anchor + 1 :])
         rounds += 1
     drafter.forget(send)

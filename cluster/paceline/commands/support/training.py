@@ -31,7 +31,12 @@ _WRITTEN_AT_ONCE = 2 * BATCH
 
 class TrainingRun:
     def __init__(
-        self, settings: Settings, prompts: Sequence[str] | int, recipe: Recipe, work: Path
+        self,
+        settings: Settings,
+        prompts: Sequence[str] | int,
+        recipe: Recipe,
+        work: Path,
+        minutes: float | None,
     ) -> None:
         """`prompts` are texts, or else how many the model should write."""
         self._settings = settings.model_copy(update={"drafter": "none", "max_num_seqs": BATCH})
@@ -44,13 +49,13 @@ class TrainingRun:
         self._texts: list[str] = []
         self._fitting: list[str] = []
         self._requests: list[Request] = []
-        self._own = isinstance(prompts, int)
+        self._own, self._minutes = isinstance(prompts, int), minutes
         if isinstance(prompts, int):
             self.total = prompts
             self._add(read_json(self._written, required=False).get("prompts", [])[:prompts])
         else:
-            self.total = len(prompts)
             self._add(prompts)
+            self.total = len(self._requests)
         self._corpus = Corpus(work / "answers")
 
     @property
@@ -59,8 +64,9 @@ class TrainingRun:
 
     @property
     def checkpoint(self) -> Path:
-        """It exists once training has begun on the answers that there now are."""
-        return self._work / f"{digest(self._recipe, self._names(held_out=False))}.pt"
+        """It exists once the same command has gone on from these answers to training."""
+        asked = self._recipe, self.total, self._minutes
+        return self._work / f"{digest(asked, self._names(held_out=False))}.pt"
 
     def generate(self) -> Iterator[int]:
         """Yields the number of prompts that each step has finished."""

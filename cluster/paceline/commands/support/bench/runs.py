@@ -39,9 +39,8 @@ def parse_modes(text: str) -> dict[str, Speculation]:
 
 
 async def warm_up(entrants: Mapping[str, Entrant], options: Options) -> None:
-    short = options.model_copy(
-        update={"max_tokens": min(WARM_UP_TOKENS, options.max_tokens or WARM_UP_TOKENS)}
-    )
+    tokens = min(WARM_UP_TOKENS, options.max_tokens or WARM_UP_TOKENS)
+    short = options.model_copy(update={"max_tokens": tokens})
     await measure(entrants, [Prompt(prompt="Count to twenty.")], 1, short)
 
 
