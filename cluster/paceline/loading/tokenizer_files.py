@@ -110,7 +110,7 @@ def _from_merges(folder: Path, config: _Config, added: dict[str, int]) -> Tokeni
 
 
 def _from_sentencepiece(path: Path, config: _Config, added: dict[str, int]) -> Tokenizer:
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from transformers.utils import sentencepiece_model_pb2_new as messages
 
     refuse_lfs_pointer(path)

@@ -17,8 +17,8 @@ _HOLD_A_LIST = {"items", "prefixItems", "anyOf", "allOf", "oneOf"}
 _HOLD_A_TABLE = {"properties", "patternProperties", "$defs", "definitions"}
 _NOTES = {"title", "description", "examples", "default", "id", "deprecated"}
 
-_NATIVE_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname")
-_NATIVE_FORMATS += ("ipv4", "ipv6", "uuid", "uri")
+_NATIVE_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname"}
+_NATIVE_FORMATS |= {"ipv4", "ipv6", "uuid", "uri"}
 _SIMPLER_FORMATS = {"url": "uri", "multi-host-uri": "uri", "uri-reference": "uri"}
 _SIMPLER_FORMATS |= {"ipvanyaddress": "ipv4"}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
@@ -160,7 +160,7 @@ def _pattern(node: Json) -> None:
     """`^(?=A)B` is both `^A` and `^B`."""
     if not isinstance(pattern := node.get("pattern"), str) or "allOf" in node:
         return
-    pattern, ahead = _WITHOUT_LOOKAHEAD.get(pattern, pattern), []
+    pattern, ahead = _WITHOUT_LOOKAHEAD.get(pattern, pattern), list[Json]()
     while len(ahead) < _MOST_AHEAD and "|" not in pattern and (found := _LOOKAHEAD.match(pattern)):
         ahead.append({"pattern": f"^(?:{found[1]})"})
         pattern = "^" + pattern[found.end() :]

@@ -20,13 +20,15 @@ _OWN_WORDS = ("system", "developer", "assistant")
 
 
 def drop_marks(tokenizer: Tokenizer) -> None:
-    own = tokenizer.normalizer
-    steps = list(own) if isinstance(own, normalizers.Sequence) else [own] if own else []
+    own: Any = tokenizer.normalizer
+    # Kept flat, since llguidance looks for a `Prepend` only one level down.
+    several = isinstance(tokenizer.normalizer, normalizers.Sequence)
+    steps = list(own) if several else [own] if own else []
     tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *steps])
     added = tokenizer.get_added_tokens_decoder().values()
     # These would be looked for only once the marks had gone.
-    late = (token for token in added if token.normalized and _is_control(token))
-    tokenizer.add_tokens([AddedToken(**t.__getstate__() | {"normalized": False}) for t in late])
+    late: list[Any] = [t.__getstate__() for t in added if t.normalized and _is_control(t)]
+    tokenizer.add_tokens([AddedToken(**each | {"normalized": False}) for each in late])
 
 
 def _is_control(token: AddedToken) -> bool:
@@ -54,7 +56,7 @@ class Quoter:
             for each in chat.messages
         ]
         others = {
-            n: _marked(getattr(chat, n), self._own) for n in ("tools", "chat_template_kwargs")
+            n: _marked(getattr(chat, n), self._foreign) for n in ("tools", "chat_template_kwargs")
         }
         return chat.model_copy(update={"messages": messages, **others})
 
