@@ -12,12 +12,11 @@ from gguf import GGMLQuantizationType as Type
 from torch.utils._pytree import tree_leaves
 
 from paceline_kernels.formats import dense
-from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.gpu.backend import TritonBackend
 from paceline_kernels.gpu.matmul import Groups, Matmul
 from paceline_kernels.reference import Backend
 from tests.gpu import ptx
-from tests.kernels.cases import random, random_blocks
+from tests.kernels.cases import KERNEL_TYPES, random, random_blocks, width
 from tools.gpu_rehearse.compiler import aim_at
 
 CPU, DTYPE = torch.device("cpu"), torch.bfloat16
@@ -64,7 +63,7 @@ triton.JITFunction.run = simulate
 check_linear([random_blocks(Type.Q6_K, 37, 512), random_blocks(Type.Q4_K, 40, 512)], 3)
 if "--all" in sys.argv:
     for kind, rows in product(KERNEL_TYPES, [13, 70]):
-        check_linear([random_blocks(kind, 70, 1056 if kind.name.endswith("_0") else 1024)], rows)
+        check_linear([random_blocks(kind, 70, width(kind, 800))], rows)
     for kind in KERNEL_TYPES:
         table = random_blocks(kind, 20, 512)
         close(TritonBackend(CPU, DTYPE).embedding(table)(torch.arange(20).int()), dense(table))

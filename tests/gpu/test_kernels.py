@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from itertools import cycle
 from unittest.mock import patch
 
 import pytest
@@ -13,11 +14,10 @@ from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline_kernels.formats import WEIGHT_FORMATS, dense
-from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
 from paceline_kernels.reference import MlpWeights, Routing
 from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import sum_dots_in_order
-from tests.kernels.cases import ROUTINGS, mix, random, random_blocks
+from tests.kernels.cases import KERNEL_TYPES, ROUTINGS, mix, random, random_blocks, width
 from tests.support import ROOT
 
 # isort: split
@@ -26,7 +26,8 @@ from triton.runtime.interpreter import interpreter_builder
 from paceline_kernels.gpu.matmul import MAX_ROWS, matmul_kernel
 
 DTYPES = [torch.float32, HALF]
-every_type = pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
+WIDER = {"Q2_K": 1.01, "Q3_K": 1.062, "Q6_K": 1.014, "NVFP4": 1.012, "NVFP4_SCALED": 1.01}
+every_type = pytest.mark.parametrize("kind", KERNEL_TYPES)
 
 
 def multiply(backend, weights, rows, gated=None):
@@ -51,13 +52,12 @@ def test_dense_linear(dtype, gated):
     ("kind", "rows", "dtype"),
     [
         *((kind, 1, torch.float32) for kind in KERNEL_TYPES),
-        *zip(KERNEL_TYPES, [70, 1, 16, 257, 9, 33], [HALF] * 6, strict=True),
+        *zip(KERNEL_TYPES[::3], cycle([70, 1, 16, 257, 9, 33]), cycle([HALF])),
         *((kind, rows, HALF) for kind in KERNEL_TYPES for rows in (2, 15, 24, 64, 300) if ON_GPU),
     ],
-    ids=lambda value: getattr(value, "name", None),
 )
-def test_linear_on_gguf_blocks(kind, rows, dtype):
-    inputs = 416 if kind.name.endswith("_0") else 512
+def test_linear_on_blocks(kind, rows, dtype):
+    inputs = width(kind, 288)
     weights = [random_blocks(kind, 37, inputs), random(5, inputs) / 30]
     close(multiply(triton(dtype), weights, rows), multiply(REFERENCE, weights, rows), dtype)
 
@@ -74,7 +74,7 @@ def test_a_gate_and_an_up(up):
 @every_type
 @pytest.mark.parametrize("dtype", [torch.float32, HALF, *([torch.float16] if ON_GPU else [])])
 def test_every_weight_is_decoded_to_within_its_rounding(kind, dtype):
-    table = random_blocks(kind, 50, 416 if kind.name.endswith("_0") else 512)
+    table = random_blocks(kind, 50, width(kind, 288))
     tokens = torch.tensor([49, 0, 7, 7], dtype=torch.int32)
     actual, expected = triton(dtype).embedding(table)(tokens.to(DEVICE)), dense(table)[tokens]
     largest = expected.unflatten(1, (-1, 32)).abs().amax(2).repeat_interleave(32, 1)
@@ -84,10 +84,10 @@ def test_every_weight_is_decoded_to_within_its_rounding(kind, dtype):
 
 @every_type
 def test_packed_weights_take_about_their_stored_size(kind):
-    stack = WEIGHT_FORMATS[kind.name].empty((3, 20_000, 5120), torch.device("meta"))
+    stack = WEIGHT_FORMATS[kind].empty((3, 20_000, 5120), torch.device("meta"))
     planes = stack.format.for_triton(stack, torch.device("meta"), HALF)
     assert (planes.data.shape[:2], planes.inputs) == ((3, 20_000), 5120)
-    assert 1 <= planes.data.nbytes / stack.data.nbytes <= (1.014 if kind == Type.Q6_K else 1)
+    assert 1 <= planes.data.nbytes / stack.data.nbytes <= WIDER.get(kind, 1)
 
 
 def test_a_linear_is_one_launch_and_its_splits_may_end_in_any_order(monkeypatch):

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import gguf
 import torch
 
-from paceline_kernels.formats import WEIGHT_FORMATS, Quantized
+from paceline_kernels.formats import NVFP4_SCALED, WEIGHT_FORMATS, Grouped, Quantized
 from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
 from paceline_kernels.reference import AttentionSpec, DeltaSpec, ExpertBiases, MlpWeights, Routing
 
@@ -29,6 +28,11 @@ ROUTINGS = [
     (Routing(7, 2, True, scale=2.5, softcap=2.0, bias=torch.linspace(0.3, -0.3, 7)), 7),
     (Routing(7, 2, expert_scales=torch.linspace(0.5, 2, 7)), 0),
 ]
+KERNEL_TYPES = [
+    name for name, each in WEIGHT_FORMATS.items() if each.kernels and "ORDERED" not in name
+]
+_HALVES = {name: [0, 1] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
+_HALVES |= {"Q2_K": [-2, -1], "Q3_K": [-1], "Q6_K": [-1]}
 
 
 def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TREE, pad=None):
@@ -71,16 +75,36 @@ def random(*shape):
 
 
 def random_blocks(kind, *shape):
-    """Every bit is random but those of the float16 scales, so that all codes occur."""
-    block, size = gguf.GGML_QUANT_SIZES[kind]
+    """Every bit is random but those of the scales that are floats, so that all codes occur."""
+    stored = WEIGHT_FORMATS[getattr(kind, "name", kind)]
     generator = torch.Generator().manual_seed(sum(shape))
-    count = (*shape[:-1], shape[-1] // block)
-    data = torch.randint(256, (*count, size), generator=generator, dtype=torch.uint8)
-    for word in {"Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [-1]}.get(kind.name, [0]):
-        data.view(torch.float16)[..., word] = torch.randn(count, generator=generator) * (
-            1e-3 if block == 32 else 3e-5
-        )
-    return Quantized(WEIGHT_FORMATS[kind.name], data.flatten(-2))
+
+    def integers(low, high, *size):
+        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8)
+
+    count = (*shape[:-1], shape[-1] // stored.block)
+    if stored is NVFP4_SCALED:
+        return stored.build(random_blocks("NVFP4", *shape), random(*shape[:-1]))
+    if isinstance(stored, Grouped):
+        codes, zeros = (integers(0, 2**stored.bits, *size) for size in (shape, count))
+        codes -= (codes % 128 == 127).byte() * (stored.code == "FP8")  # Its NaNs.
+        return stored.build(codes, random(*count) * 5e-4, zeros, group=stored.block)
+    data = integers(0, 256, *count, stored.block_bytes)
+    if stored.name == "MXFP4":
+        data[..., 0] = integers(116, 121, *count)
+    elif stored.name == "NVFP4":
+        data[..., :4] = integers(0, 24, *count, 4)
+    else:
+        for word in _HALVES.get(stored.name, [0]):
+            spread = 1e-3 if stored.block == 32 or stored.bits < 4 else 3e-5
+            data.view(torch.float16)[..., word] = torch.randn(count, generator=generator) * spread
+    return Quantized(stored, data.flatten(-2))
+
+
+def width(kind, about):
+    """One that ends inside a block of 256, if the format can."""
+    block = WEIGHT_FORMATS[kind].block
+    return -(-about // block) * block
 
 
 def delta_spec(backend, tiled, key_dim=24, value_dim=32, taps=4):
@@ -122,11 +146,10 @@ def mix(backend, routing, scores, rows=slice(None)):
 
     Experts that have scales also get biases, large enough to be clamped.
     """
-    kinds = gguf.GGMLQuantizationType
     stacked = MlpWeights(
-        random_blocks(kinds.Q4_K, 7, 64, 256),
-        random_blocks(kinds.Q6_K, 7, 64, 256),
-        random_blocks(kinds.Q8_0, 7, 256, 64),
+        random_blocks("Q4_K", 7, 64, 256),
+        random_blocks("Q6_K", 7, 64, 256),
+        random_blocks("Q8_0", 7, 256, 64),
     )
     shared = MlpWeights(random(24, 256) / 16, random(24, 256).flip(0) / 16, random(256, 24) / 5)
     if routing.bias is not None:

@@ -5,12 +5,13 @@ import torch
 from hypothesis import given, settings
 from torch.testing import assert_close
 
-from paceline_kernels.formats.gguf_blocks import KERNEL_TYPES
+from paceline_kernels.formats import dense
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.noise import noise_key
 from paceline_kernels.reference import NO_WINDOW, AttentionSpec, Backend
 from paceline_kernels.select import has_native_core
 from tests.kernels.cases import (
+    KERNEL_TYPES,
     ROUTINGS,
     SHAPES,
     attend,
@@ -19,6 +20,7 @@ from tests.kernels.cases import (
     random,
     random_blocks,
     recur,
+    width,
 )
 from tests.trees import ancestors, trees
 
@@ -61,13 +63,13 @@ def test_linear(isa, dtype, quantized, outputs, inputs, gated):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("kind", KERNEL_TYPES, ids=lambda kind: kind.name)
-def test_linear_on_gguf_blocks(isa, dtype, kind):
+@pytest.mark.parametrize("kind", KERNEL_TYPES)
+def test_linear_on_blocks(isa, dtype, kind):
     """Beside other types in one call. In float32, activations are not rounded."""
     weights = [
         random_blocks(kind, 37, 768),
         random(5, 768) / 30,
-        random_blocks(KERNEL_TYPES[2], 16, 768),
+        random_blocks("Q6_K", 16, 768),
     ]
     native, x = NativeBackend(dtype, False, 2, isa).linear(weights), random(110, 768)
     whole, expected = native(x), Backend(CPU, dtype).linear(weights)(x)
@@ -75,6 +77,18 @@ def test_linear_on_gguf_blocks(isa, dtype, kind):
     assert_close(whole, expected, atol=share * expected.abs().max().item(), rtol=0)
     for rows in range(1, 10):
         assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("kind", [*KERNEL_TYPES, None])
+def test_a_tied_table_is_looked_up_in_the_copy_that_is_multiplied(isa, kind):
+    table = random_blocks(kind, 37, width(kind, 288)) if kind else random(37, 60).half()
+    look_up, head = NativeBackend(torch.float16, False, 2, isa).tied(table)
+    tokens, values = torch.tensor([36, 0, 17, 17], dtype=torch.int32), dense(table).float()
+    x, largest = random(3, table.shape[1]), values.abs().max().item()
+    assert_close(look_up(tokens), values[tokens], atol=2e-7 * largest, rtol=0)
+    assert_close(head(x), x @ values.T, atol=2e-3 * largest, rtol=0)
+    with pytest.raises(IndexError):
+        look_up(tokens + 1)
 
 
 @pytest.mark.parametrize(("routing", "scores"), ROUTINGS)

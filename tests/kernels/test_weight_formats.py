@@ -1,12 +1,20 @@
 """Matrices built from codes and scales hold the values that those define."""
 
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import gguf
 import numpy as np
 import pytest
 import torch
 
-from paceline_kernels.formats import dense, grouped_format, to_mxfp4, to_nvfp4
-from paceline_workers.checkpoints.weights import Stored
-from tests.kernels.cases import random
+from paceline_kernels.formats import WEIGHT_FORMATS, dense, grouped_format, to_mxfp4, to_nvfp4
+from paceline_workers.checkpoints.gguf_file import GgufFile
+from paceline_workers.checkpoints.weights import Stored, Weights
+from paceline_workers.models.builder import Builder
+from tests.kernels.cases import KERNEL_TYPES, random, random_blocks
+from tests.support import backend, tiny_target
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -72,3 +80,39 @@ def test_four_bit_floats():
     scales, scale = integers(127, 2, 7, 16).view(torch.float8_e4m3fn), random(2, 1)
     expected = values * scales.float().repeat_interleave(16, -1) * scale[..., None]
     check(to_nvfp4(packed, scales, scale), expected, "NVFP4_SCALED")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_matrices_in_activation_order_are_multiplied_as_stored_if_they_share_it(shared):
+    kind, on, stored = grouped_format("INT4", 32, 128, True), backend(), {}
+    for name, seed in (("a.weight", 1), ("b.weight", 1 if shared else 2)):
+        g_idx = random(seed, 128)[0].argsort() // 32
+        parts = integers(16, 20, 128).roll(len(stored)), random(20, 4) / 50
+        read = partial(kind.build, *parts, group=32, g_idx=g_idx)
+        stored[name] = Stored(name, (20, 128), kind.name, read)
+    norm, x = on.norm(random(128), 1e-5), random(3, 128)
+    build = Builder(on, Weights(Path("model"), stored), tiny_target().config.stack, 1)
+    expected = on.linear([each.values() for each in stored.values()], norm, gated="silu")(x)
+    with patch.object(kind, "dense", wraps=kind.dense) as expanded:
+        torch.testing.assert_close(build.linear(["a", "b"], norm, "silu")(x), expected)
+    assert expanded.called != (shared and bool(on.kernels))
+
+
+@pytest.mark.parametrize("kind", KERNEL_TYPES)
+def test_the_core_holds_about_the_stored_size(kind):
+    stored = WEIGHT_FORMATS[kind]
+    held = stored.nbytes((1, 2048), "native", torch.float16)
+    assert 1 <= held / stored.row_bytes(2048) <= {"Q3_K": 1.04, "NVFP4": 1.004}.get(kind, 1)
+
+
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_nvfp4_in_gguf_takes_the_scale_beside_it(tmp_path, experts):
+    blocks, scale = random_blocks("NVFP4", *experts, 5, 128), random(*experts or (1,))
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_tensor("up.weight", blocks.data.numpy(), raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+    for name in ("up.scale", "up.input_scale"):
+        writer.add_tensor(name, scale.numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    (stored,) = GgufFile(tmp_path / "model.gguf").tensors().values()
+    assert torch.equal(stored.values(), dense(blocks) * scale.view(*experts, 1, 1))

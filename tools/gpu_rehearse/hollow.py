@@ -48,6 +48,9 @@ class HollowBackend(Backend):
 
         return self._kernel(look_up)  # type: ignore[no-any-return]
 
+    def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
+        return self.embedding(table), self.linear([table])
+
     def linear(
         self,
         weights: Sequence[Matrix],

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from paceline_kernels.formats import WEIGHT_FORMATS
 from tools.gpu_rehearse.compiler import Compiled, aim_at, compile_launch
 from tools.gpu_rehearse.cuda import CARDS
 from tools.gpu_rehearse.instructions import per_weight
+from tools.gpu_rehearse.launches import Launch
 from tools.gpu_rehearse.steps import BATCHES, MODELS, Step
 from tools.tables import print_table
 
@@ -33,8 +33,11 @@ class Report:
     def add(self, model: str, architecture: int, steps: Sequence[Step], kernels: str) -> None:
         """Compiles the launches of those kernels whose names match."""
         self.steps[model, architecture] = {step.name: step for step in steps}
+        self.compile([launch for step in steps for launch in step.launches], architecture, kernels)
+
+    def compile(self, launches: Sequence[Launch], architecture: int, kernels: str) -> None:
         broken = set()
-        for launch in (launch for step in steps for launch in step.launches):
+        for launch in launches:
             if launch.triton and re.search(kernels, launch.name) and launch.name not in broken:
                 try:
                     compiled = compile_launch(launch, architecture)
@@ -47,10 +50,12 @@ class Report:
                 forms = self.kernels[launch.name, architecture]
                 forms[compiled] = forms.get(compiled, False) or launch.graphed
 
-    def count_instructions(self, architecture: int, sizes: Sequence[int]) -> None:
-        """For batches of these sizes, in every format that has a kernel."""
+    def count_instructions(
+        self, architecture: int, kinds: Sequence[str], sizes: Sequence[int]
+    ) -> None:
+        """For batches of these sizes."""
         aim_at(architecture)
-        for kind in (name for name, each in WEIGHT_FORMATS.items() if "triton" in each.kernels):
+        for kind in kinds:
             self.instructions[kind, architecture] = {rows: per_weight(kind, rows) for rows in sizes}
 
     def faults(self) -> Iterator[str]:

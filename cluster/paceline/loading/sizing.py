@@ -25,9 +25,9 @@ def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> i
 
 
 def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
-    """A tied embedding is held again to be multiplied, unless a GPU holds it unquantised."""
+    """A tied embedding is held again only if the head alone is quantised."""
     head = checkpoint.weights.stored[checkpoint.config.head]
-    again = checkpoint.config.head == EMBEDDING and (_blocks(head, backend) or not on_gpu(backend))
+    again = checkpoint.config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1])
     return _own_bytes(checkpoint.weights, backend) + (stored_bytes(head, backend) if again else 0)
 
 

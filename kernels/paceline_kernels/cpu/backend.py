@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from paceline_kernels.cpu.operators import (
     NativeLinear,
     address,
     norm_arguments,
+    take_rows,
 )
 from paceline_kernels.cpu.packing import PANEL, Arena, Packed
 from paceline_kernels.formats import Matrix
@@ -25,6 +27,7 @@ from paceline_kernels.reference import (
     Backend,
     DeltaNet,
     DeltaSpec,
+    Embedding,
     ExpertBiases,
     Experts,
     Linear,
@@ -49,6 +52,11 @@ class NativeBackend(Backend):
         self._arena = Arena()
         self._exact = dtype == torch.float32 and not quantized
         _core.use_threads(threads)
+
+    def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
+        packed = Packed(self._arena, [self.rounded(table)])
+        head = NativeLinear(self.isa, packed, None, None, None, self._exact)
+        return partial(take_rows, self.isa, packed), head
 
     def linear(
         self,

@@ -1,5 +1,7 @@
 """Wrappers that check tensors and hand their addresses to the core."""
 
+from array import array
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,15 @@ def norm_arguments(norm: Norm | None, width: int) -> tuple[int, float]:
 
 def _layout_arguments(layout: Layout) -> tuple[int, ...]:
     return layout.rows, layout.count, layout.packed.data_ptr()
+
+
+def take_rows(isa: int, table: Packed, tokens: Tensor) -> Tensor:
+    ((height, width),), rows = table.shapes, array("q", tokens.tolist())
+    if rows and not 0 <= min(rows) <= max(rows) < height:
+        raise IndexError("a token lies outside the embedding")
+    out = torch.empty(len(rows), width, dtype=torch.float32)
+    _core.take_rows(isa, table.address, width, len(rows), rows.buffer_info()[0], out.data_ptr())
+    return out
 
 
 class NativeLinear:

@@ -7,7 +7,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from paceline_kernels.formats.base import Blocks, Kernels, Matrix, Planes, Quantized, WeightFormat
+from paceline_kernels.formats.base import (
+    Blocks,
+    Coded,
+    Kernels,
+    Matrix,
+    Planes,
+    Quantized,
+    WeightFormat,
+)
 from paceline_kernels.formats.floats import FLOATS
 from paceline_kernels.formats.fp4 import MXFP4, NVFP4_SCALED, to_mxfp4, to_nvfp4
 from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, Q8_0, to_q8
@@ -23,6 +31,7 @@ __all__ = [
     "Q8_0",
     "WEIGHT_FORMATS",
     "Blocks",
+    "Coded",
     "Grouped",
     "Kernels",
     "Matrix",
@@ -32,6 +41,7 @@ __all__ = [
     "dense",
     "format_of",
     "grouped_format",
+    "order_of",
     "to_mxfp4",
     "to_nvfp4",
     "to_q8",
@@ -53,6 +63,10 @@ def weight_format(name: str) -> WeightFormat[Any]:
 
 def format_of(matrix: Matrix) -> WeightFormat[Any]:
     return matrix.format if isinstance(matrix, Quantized) else FLOATS
+
+
+def order_of(matrix: Matrix) -> Tensor | None:
+    return matrix.order if isinstance(matrix, Quantized) else None
 
 
 def dense(matrix: Matrix) -> Tensor:

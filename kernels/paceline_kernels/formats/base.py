@@ -45,8 +45,8 @@ class WeightFormat(ABC, Generic[M]):
     def nbytes(self, shape: tuple[int, ...], kernels: Kernels | None, dtype: torch.dtype) -> int:
         """As a back end with those kernels holds it."""
 
-    def for_native(self, matrix: M) -> tuple[int, Tensor]:
-        """A `Format` of cpu/core/core.h, and the rows in it, as floats or 16-bit words."""
+    def for_native(self, matrix: M) -> tuple[int, list[Tensor]]:
+        """A `Format` of cpu/core/core.h, and the planes [outputs, elements] that it has."""
         raise NotImplementedError(f"the native core cannot multiply {self.name}")
 
     def for_triton(self, matrix: M, device: torch.device, dtype: torch.dtype) -> Planes:
@@ -86,6 +86,34 @@ class Blocks(WeightFormat["Quantized"]):
         return math.prod(shape[:-1]) * _held_row_bytes(self, shape[-1], kernels, dtype)
 
 
+class Coded(Blocks):
+    """Blocks that split into codes and scales, which each back end then packs in its own way."""
+
+    kernels: tuple[Kernels, ...] = ("native", "triton")
+    bits: int
+    number: int
+    """Its `Format` in cpu/core/core.h."""
+
+    @abstractmethod
+    def split(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The codes of stored rows, a byte a weight, and their planes of scales."""
+
+    def for_native(self, matrix: Quantized) -> tuple[int, list[Tensor]]:
+        from paceline_kernels.cpu.packing import rearrange
+
+        return self.number, rearrange(self, matrix)
+
+    def for_triton(self, matrix: Quantized, device: torch.device, dtype: torch.dtype) -> Planes:
+        from paceline_kernels.gpu.packing import rearrange
+
+        return Planes(self, rearrange(self, matrix, device), matrix.shape[-1])
+
+    def decoder(self) -> Any:
+        from paceline_kernels.gpu.blocks import decode
+
+        return decode
+
+
 @cache
 def _held_row_bytes(blocks: Blocks, inputs: int, kernels: Kernels, dtype: torch.dtype) -> int:
     """Measured on one row, so that it cannot differ from what loading does."""
@@ -93,7 +121,7 @@ def _held_row_bytes(blocks: Blocks, inputs: int, kernels: Kernels, dtype: torch.
 
     row = blocks.empty((1, inputs), torch.device("cpu"))
     if kernels == "native":
-        return blocks.for_native(row)[1].nbytes
+        return sum(plane.nbytes for plane in blocks.for_native(row)[1])
     return blocks.for_triton(row, row.data.device, dtype).data.nbytes
 
 

@@ -1,4 +1,4 @@
-"""Codes of fewer than 8 bits, out of bytes and into them."""
+"""Codes and scales, out of bytes and into them."""
 
 from __future__ import annotations
 
@@ -23,3 +23,10 @@ def pack(codes: Tensor, bits: int, run: int = 1) -> Tensor:
     for place, field in enumerate(others, 1):
         packed = packed | field << place * bits
     return packed.flatten(-2)
+
+
+def viewed(data: Tensor, dtype: str) -> Tensor:
+    """Bytes as numbers of a type of torch's, however they were aligned."""
+    import torch
+
+    return data.clone(memory_format=torch.contiguous_format).view(getattr(torch, dtype))

@@ -31,10 +31,10 @@ class Floats(WeightFormat["Tensor"]):
     def nbytes(self, shape: tuple[int, ...], kernels: Kernels | None, dtype: torch.dtype) -> int:
         return math.prod(shape) * dtype.itemsize
 
-    def for_native(self, matrix: Tensor) -> tuple[int, Tensor]:
+    def for_native(self, matrix: Tensor) -> tuple[int, list[Tensor]]:
         from paceline_kernels.cpu.packing import FLOAT_FORMATS
 
-        return FLOAT_FORMATS[matrix.dtype], matrix
+        return FLOAT_FORMATS[matrix.dtype], [matrix]
 
     def for_triton(self, matrix: Tensor, device: torch.device, dtype: torch.dtype) -> Planes:
         return Planes(self, matrix.to(device, dtype).contiguous(), matrix.shape[-1])

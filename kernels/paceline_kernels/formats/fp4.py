@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gguf import GGMLQuantizationType as Type
 
 from paceline_kernels.formats.base import Quantized
-from paceline_kernels.formats.bits import pack, unpack
+from paceline_kernels.formats.bits import pack, unpack, viewed
 from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, GgufBlocks
 
 if TYPE_CHECKING:
@@ -44,11 +44,14 @@ class ScaledNvfp4(GgufBlocks):
         blocks, scale = self._parted(matrix)
         return self.build(NVFP4.take_columns(blocks, columns), scale)
 
-    def _parted(self, matrix: Quantized) -> tuple[Quantized, Tensor]:
-        import torch
+    def split(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        codes, (steps, _) = super().split(rows[:, 4:])
+        return codes, [steps, viewed(rows[:, :4], "float32")]
 
-        scale = matrix.data[..., :4].contiguous().view(torch.float32)[..., 0]
-        return Quantized(NVFP4, matrix.data[..., 4:]), scale
+    def _parted(self, matrix: Quantized) -> tuple[Quantized, Tensor]:
+        return Quantized(NVFP4, matrix.data[..., 4:]), viewed(matrix.data[..., :4], "float32")[
+            ..., 0
+        ]
 
 
 NVFP4_SCALED = ScaledNvfp4()

@@ -2,46 +2,46 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from paceline_kernels.formats.base import Blocks, Planes, Quantized
+from paceline_kernels.formats.base import Coded, Quantized
+from paceline_kernels.formats.gguf_codes import SPLITS
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-KERNEL_TYPES = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0, Type.IQ4_XS)
-"""Those that cpu/core/blocks.h and gpu/blocks.py decode."""
+_AS_STORED = (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q5_0, Type.Q8_0, Type.IQ4_XS)
+"""Those that cpu/core/blocks.h decodes from the file's own bytes."""
 
 
-class GgufBlocks(Blocks):
+class GgufBlocks(Coded):
     def __init__(self, kind: Type) -> None:
-        self._type, self.name = kind, kind.name
+        self._type, self.name, self.number = kind, kind.name, kind
         self.block, self.block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        self.kernels = ("native", "triton") if kind in KERNEL_TYPES else ()
+        if kind in SPLITS:
+            self.bits, self._split = SPLITS[kind]
+        else:
+            self.kernels = ()
 
     def dense(self, matrix: Quantized) -> Tensor:
         import torch
 
         return torch.from_numpy(gguf.dequantize(matrix.data.cpu().numpy(), self._type))
 
-    def for_native(self, matrix: Quantized) -> tuple[int, Tensor]:
+    def split(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        codes, *scales = self._split(rows.unflatten(1, (-1, self.block_bytes)))
+        return codes.flatten(1), [plane.flatten(1) for plane in scales]
+
+    def for_native(self, matrix: Quantized) -> tuple[int, list[Tensor]]:
         import torch
 
-        return self._type, matrix.data.view(torch.int16)
-
-    def for_triton(self, matrix: Quantized, device: torch.device, dtype: torch.dtype) -> Planes:
-        from paceline_kernels.gpu.packing import rearrange
-
-        return Planes(self, rearrange(self._type, matrix, device), matrix.shape[-1])
-
-    def decoder(self) -> Any:
-        from paceline_kernels.gpu.blocks import decode
-
-        return decode
+        if self._type in _AS_STORED:
+            return self.number, [matrix.data.view(torch.int16)]
+        return super().for_native(matrix)
 
 
 GGUF_FORMATS = {

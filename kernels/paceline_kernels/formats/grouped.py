@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Literal, get_args
 
-from paceline_kernels.formats.base import Blocks, Quantized
-from paceline_kernels.formats.bits import pack, unpack
+from paceline_kernels.formats.base import Coded, Quantized
+from paceline_kernels.formats.bits import pack, unpack, viewed
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Code = Literal["INT4", "INT8", "FP8"]
+_NUMBERS = {"INT4": -1, "INT8": -2, "FP8": -3}
 _GROUPS = (32, 64, 128)
 
 
-class Grouped(Blocks):
+class Grouped(Coded):
     """A block is a float32 scale, and then its group's codes, the lowest bits first.
 
     For integers, the scale's lowest byte holds the zero point. The other three still hold any
@@ -30,6 +31,7 @@ class Grouped(Blocks):
 
     def __init__(self, code: Code, group: int, ordered: bool) -> None:
         self.code, self.bits, self.ordered = code, int(code[-1]), ordered
+        self.number = _NUMBERS[code]
         self.name = f"{code}_G{group}" + "_ORDERED" * ordered
         self.block, self.block_bytes = group, 4 + group * self.bits // 8
 
@@ -73,15 +75,25 @@ class Grouped(Blocks):
     def dense(self, matrix: Quantized) -> Tensor:
         import torch
 
-        blocks = matrix.data.unflatten(-1, (-1, self.block_bytes))
-        words = blocks[..., :4].contiguous().view(torch.int32)
-        codes = unpack(blocks[..., 4:], self.bits)
+        codes, (words,) = self.split(matrix.data)
+        codes, words = codes.unflatten(-1, (-1, self.block)), words[..., None]
         if self.code == "FP8":
             values = codes.view(torch.float8_e4m3fn).float() * words.view(torch.float32)
         else:
             values = (codes - (words & 255)) * (words & -256).view(torch.float32)
         values = values.flatten(-2)
         return values if matrix.order is None else values[..., matrix.order.argsort()]
+
+    def split(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        blocks = rows.unflatten(-1, (-1, self.block_bytes))
+        words = viewed(blocks[..., :4], "int32").flatten(-2)
+        return unpack(blocks[..., 4:], self.bits).flatten(-2), [words]
+
+    def for_native(self, matrix: Quantized) -> tuple[int, list[Tensor]]:
+        if self.code != "FP8":
+            return super().for_native(matrix)
+        codes, scales = self.split(matrix.data)
+        return self.number, [viewed(codes, "int16"), *scales]
 
     def can_take(self, columns: NDArray[np.intp]) -> bool:
         return not self.ordered and super().can_take(columns)

@@ -64,6 +64,11 @@ class TritonBackend(Backend):
         table = table if self.keeps(format_of(table)) else dense(table)
         return partial(expand, self._planes(table), self.dtype)
 
+    def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
+        planes = self._planes(self.rounded(table))
+        head = TritonLinear([planes], None, None, None, self._deterministic)
+        return partial(expand, planes, self.dtype), head
+
     def linear(
         self,
         weights: Sequence[Matrix],

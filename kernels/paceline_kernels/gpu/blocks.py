@@ -19,7 +19,19 @@ _EXPAND_ROWS = 16
 
 @constant
 def _bits(kind: str) -> int:
-    return int(kind.lstrip("IQ")[0])
+    return int(next(filter(str.isdigit, kind)))
+
+
+@constant
+def _exponent_bits(kind: str) -> int:
+    """Of a code that is a float: E4M3 or E2M1. An integer has none."""
+    return _bits(kind) // 2 if "FP" in kind else 0
+
+
+@constant
+def _groups(kind: str) -> int:
+    """In a block of a `Grouped` format, whose name gives their size. Others have none."""
+    return packing.BLOCK // int(kind.split("_")[1][1:]) if "_G" in kind else 0
 
 
 @kernel
@@ -53,7 +65,7 @@ def _plane(at: tl.tensor, block: tl.tensor, BITS: tl.constexpr, LOWEST: tl.const
 
 @kernel
 def _level(index: tl.tensor) -> tl.tensor:
-    """IQ4_XS's sixteen levels plus 128, from a table of first hex digits and one of second."""
+    """IQ4's sixteen levels plus 128, from a table of first hex digits and one of second."""
     shift = (index * 4).to(tl.uint64)
     first = tl.full(index.shape, 0xFDCBA98876543210, tl.uint64) >> shift
     second = tl.full(index.shape, 0x195569D16ADFFD81, tl.uint64) >> shift
@@ -64,13 +76,11 @@ def _level(index: tl.tensor) -> tl.tensor:
 def _codes(at: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     """Two to a word, each at the top of its half's low byte: [rows, 128]."""
     BITS: tl.constexpr = _bits(KIND)
-    if BITS == 8:
-        codes = _plane(at, block, 8, 0)
-    else:
-        codes = _plane(at, block, 4, 4)
-        if BITS > 4:
-            codes |= _plane(at + BLOCKS * 32, block, BITS - 4, 8 - BITS)
-    if KIND == "IQ4_XS":
+    LEADING: tl.constexpr = 8 if BITS == 8 else (4 if BITS >= 4 else 2)
+    codes = _plane(at, block, LEADING, 8 - LEADING)
+    if BITS > LEADING:
+        codes |= _plane(at + BLOCKS * 8 * LEADING, block, BITS - LEADING, 8 - BITS)
+    if KIND == "IQ4_XS" or KIND == "IQ4_NL":
         codes = _level(codes >> 4 & 15) | _level(codes >> 20) << 16
     return codes
 
@@ -80,12 +90,30 @@ def _scales(
     at: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, KIND: tl.constexpr, TIMES: tl.constexpr
 ) -> tl.tensor:
     """[rows, groups], times a power of two."""
-    if KIND == "Q8_0" or KIND == "Q5_0":
+    if _groups(KIND):
+        words = _load(at + block * _groups(KIND), _groups(KIND))
+        if not _exponent_bits(KIND):
+            words &= -256
+        scales = words.to(tl.float32, bitcast=True) * TIMES
+    elif (KIND == "Q8_0" or KIND == "Q5_0") or (KIND == "Q4_0" or KIND == "IQ4_NL"):
         scales = _half(_fields(_load(at + block * 4, 4), 32, 16)) * TIMES
+    elif KIND == "Q4_1" or KIND == "Q5_1":
+        scales = _half(_load(at + block * 8, 8)) * TIMES
+    elif KIND == "MXFP4":
+        exponents = _fields(_load(at + block * 2, 2), 32, 8) & 255
+        scales = (exponents << 23).to(tl.float32, bitcast=True) * TIMES
     else:
-        if KIND == "Q6_K":
+        if KIND == "Q6_K" or KIND == "Q3_K":
             d = tl.load(at + BLOCKS * 4 + block).to(tl.float32, bitcast=True)
-            steps = _fields(_load(at + block * 4, 4), 32, 8).to(tl.int8)
+            steps = _bytes(at, block).to(tl.int8)
+            if KIND == "Q3_K":
+                steps -= 32
+        elif KIND == "Q2_K":
+            d, steps = _half(tl.load(at + BLOCKS * 4 + block)), _bytes(at, block) & 15
+        elif KIND == "NVFP4" or KIND == "NVFP4_SCALED":
+            # An E4M3, moved into a half, is 256 times too small.
+            d = tl.load(at + BLOCKS * 4).to(tl.float32, bitcast=True) * 256
+            steps = _half(_bytes(at, block) << 7 & 0x3F80)
         elif KIND == "IQ4_XS":
             first, low = tl.load(at + block * 2), tl.load(at + block * 2 + 1)
             steps = (_fields(low, 32, 4) & 15 | (_fields(first >> 16, 16, 2) & 3) << 4) - 32
@@ -98,9 +126,39 @@ def _scales(
 
 
 @kernel
-def _minimums(at: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    steps = _six_bits(tl.load(at + 2), tl.load(at + 3) >> 4)
-    return steps.to(tl.float32) * (_half(tl.load(at) >> 16) * TIMES)
+def _offsets(
+    at: tl.tensor,
+    block: tl.tensor,
+    scale: tl.tensor,
+    BLOCKS: tl.constexpr,
+    KIND: tl.constexpr,
+    ONE: tl.constexpr,
+    MIDDLE: tl.constexpr,
+) -> tl.tensor:
+    """Like `scale`, by which a code of 1 is multiplied as ONE."""
+    TIMES: tl.constexpr = 1 / unit(scale.dtype)
+    if _groups(KIND):
+        zeros = _load(at + block * _groups(KIND), _groups(KIND)) & 255
+        offsets = scale.to(tl.float32) * (-ONE / TIMES) * (zeros.to(tl.float32) * TIMES)
+    elif KIND == "Q4_1" or KIND == "Q5_1":
+        offsets = _half(_load(at + block * 8, 8) >> 16) * TIMES
+    elif KIND == "Q2_K":
+        steps = _bytes(at, block) >> 4 & 15
+        offsets = steps.to(tl.float32) * (_half(tl.load(at + BLOCKS * 4 + block) >> 16) * -TIMES)
+    elif KIND == "Q4_K" or KIND == "Q5_K":
+        at += block * 4
+        steps = _six_bits(tl.load(at + 2), tl.load(at + 3) >> 4)
+        offsets = steps.to(tl.float32) * (_half(tl.load(at) >> 16) * -TIMES)
+    else:
+        # Without the cast, Triton would round a bfloat16 constant to six decimals, and so to 0.
+        offsets = scale * tl.cast(-MIDDLE * ONE, scale.dtype)
+    return offsets.to(scale.dtype)
+
+
+@kernel
+def _bytes(at: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """A block's sixteen, unmasked."""
+    return _fields(_load(at + block * 4, 4), 32, 8)
 
 
 @kernel
@@ -117,43 +175,80 @@ def unit(dtype: tl.dtype) -> float:
 
 
 @kernel
-def _value(half: tl.tensor, SPARE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def _value(half: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.float32:  # By bfloat16's bits, so that the interpreter tests those.
         value = (half << 16).to(dtype, bitcast=True)
     else:
         value = half.to(tl.int16).to(dtype, bitcast=True)
-    return value - (1024 >> SPARE) if dtype == tl.float16 else value
+    return value
+
+
+@kernel
+def _integers(
+    codes: tl.tensor,
+    at: tl.tensor,
+    block: tl.tensor,
+    BLOCKS: tl.constexpr,
+    KIND: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """No code is converted. Its byte is read as a subnormal bfloat16, which is the byte times
+    2**-133; the scale makes up for as much of that as it has room for, and the unit for the rest.
+    Float16 lacks the range, so there a code goes under an exponent, which is then subtracted.
+    """
+    # Zeros that end the byte.
+    SPARE: tl.constexpr = 0 if KIND == "IQ4_XS" or KIND == "IQ4_NL" else 8 - _bits(KIND)
+    ONE: tl.constexpr = 1.0 if dtype == tl.float16 else 2.0 ** (SPARE - 133)  # A code of 1.
+    if dtype == tl.float16:
+        codes |= (0x6400 - (SPARE << 10)) * 0x10001
+    scale = _scales(at, block, BLOCKS, KIND, 1 / (ONE * unit(dtype))).to(dtype)
+    offset = _offsets(at, block, scale, BLOCKS, KIND, ONE, 128 >> SPARE)[:, :, None]
+    codes = codes.reshape(at.shape[0], scale.shape[1], 128 // scale.shape[1])
+    # In this order ptxas pairs the two halves' products without swapping them about.
+    high, low = _value(codes >> 16, dtype), _value(codes, dtype)
+    if dtype == tl.float16:
+        high, low = high - (1024 >> SPARE), low - (1024 >> SPARE)
+    high = tl.fma(high, scale[:, :, None], offset)
+    return tl.join(tl.fma(low, scale[:, :, None], offset), high)
+
+
+@kernel
+def _floats(
+    codes: tl.tensor,
+    at: tl.tensor,
+    block: tl.tensor,
+    BLOCKS: tl.constexpr,
+    KIND: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A code's exponent becomes the low bits of a 16-bit float's. The scale mends the bias."""
+    OURS: tl.constexpr = _exponent_bits(KIND)
+    THEIRS: tl.constexpr = 5 if dtype == tl.float16 else 8
+    # Float16 has no room in the scale for all of E2M1's.
+    FIRST: tl.constexpr = 256.0 if THEIRS == 5 and OURS == 2 else 1.0
+    ONE: tl.constexpr = FIRST * 2.0 ** (2 ** (OURS - 1) - 2 ** (THEIRS - 1))
+    codes = (codes & 0x007F007F) << 8 + OURS - THEIRS | (codes & 0x00800080) << 8
+    scale = _scales(at, block, BLOCKS, KIND, 1 / (ONE * unit(dtype))).to(dtype)[:, :, None]
+    codes = codes.reshape(at.shape[0], scale.shape[1], 128 // scale.shape[1])
+    high, low = _value(codes >> 16, dtype), _value(codes, dtype)
+    if FIRST != 1:
+        high, low = high * FIRST, low * FIRST
+    high *= scale
+    return tl.join(low * scale, high)
 
 
 @kernel
 def decode(
     at: tl.tensor, block: tl.tensor, INPUTS: tl.constexpr, KIND: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """A block of the rows that start at pointers [rows, 1], in units of `unit`: [rows, BLOCK].
-
-    No code is converted. Its byte is read as a subnormal bfloat16, which is the byte times
-    2**-133; the scale makes up for as much of that as it has room for, and the unit for the rest.
-    Float16 lacks the range, so there a code goes under an exponent, which is then subtracted.
-    """
+    """A block of the rows that start at pointers [rows, 1], in units of `unit`: [rows, BLOCK]."""
     BLOCKS: tl.constexpr = (INPUTS + BLOCK.value - 1) // BLOCK.value
-    SPARE: tl.constexpr = 0 if KIND == "IQ4_XS" else 8 - _bits(KIND)  # Zeros that end the byte.
-    ONE: tl.constexpr = 1.0 if dtype == tl.float16 else 2.0 ** (SPARE - 133)  # A code of 1.
-    codes = _codes(at, block, BLOCKS, KIND)
-    if dtype == tl.float16:
-        codes |= (0x6400 - (SPARE << 10)) * 0x10001
-    at += BLOCKS * 8 * _bits(KIND)
-    scale = _scales(at, block, BLOCKS, KIND, 1 / (ONE * unit(dtype))).to(dtype)
-    if KIND == "Q4_K" or KIND == "Q5_K":
-        offset = _minimums(at + block * 4, -1 / unit(dtype)).to(dtype)
+    codes, scales = _codes(at, block, BLOCKS, KIND), at + BLOCKS * 8 * _bits(KIND)
+    if _exponent_bits(KIND):
+        weights = _floats(codes, scales, block, BLOCKS, KIND, dtype)
     else:
-        # Without the cast, Triton would round a bfloat16 constant to six decimals, and so to 0.
-        offset = scale * tl.cast(-(128 >> SPARE) * ONE, dtype)
-    codes = codes.reshape(at.shape[0], scale.shape[1], 128 // scale.shape[1])
-    scale, offset = scale[:, :, None], offset[:, :, None]
-    # In this order ptxas pairs the two halves' products without swapping them about.
-    high = tl.fma(_value(codes >> 16, SPARE, dtype), scale, offset)
-    low = tl.fma(_value(codes, SPARE, dtype), scale, offset)
-    return tl.join(low, high).reshape(at.shape[0], BLOCK)
+        weights = _integers(codes, scales, block, BLOCKS, KIND, dtype)
+    return weights.reshape(at.shape[0], BLOCK)
 
 
 @kernel

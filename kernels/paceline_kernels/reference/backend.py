@@ -15,6 +15,7 @@ from paceline_kernels.formats import (
     WeightFormat,
     dense,
     format_of,
+    order_of,
     to_q8,
 )
 from paceline_kernels.layout import PAGE_SIZE, Layout, slots_of
@@ -88,7 +89,8 @@ class Backend:
     def rounded(self, weight: Matrix) -> Matrix:
         """A matrix at the precision that it runs in. The reference leaves what any kernel would."""
         stored = format_of(weight)
-        if self.keeps(stored) or (stored.kernels and not self.kernels):
+        kept = self.keeps(stored) and order_of(weight) is None  # See `in_stored_order`.
+        if kept or (stored.kernels and not self.kernels):
             return weight
         if self._quantizes(weight.shape[-1]):
             return to_q8(dense(weight), self.device)
@@ -103,6 +105,15 @@ class Backend:
             return lambda tokens: self.activations(dense(table[tokens.cpu()]))
         rows = table.to(self.device)
         return lambda tokens: rows.index_select(0, tokens).to(self.activation_dtype)
+
+    def ties(self, stored: WeightFormat[Any], inputs: int) -> bool:
+        """Whether one copy can be looked up and multiplied: not if only the head is quantised."""
+        return self.keeps(stored) or not self._quantizes(inputs)
+
+    def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
+        """`embedding` and `linear` of a table that this back end `ties`."""
+        held = self.activations(dense(self.rounded(table)))
+        return self.embedding(held), TorchLinear(held, None, None, None)
 
     def linear(
         self,

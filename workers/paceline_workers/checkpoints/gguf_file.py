@@ -11,6 +11,7 @@ import mmap
 import re
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 from pydantic import TypeAdapter, ValidationError
 
-from paceline_kernels.formats import WEIGHT_FORMATS, Matrix, Quantized
+from paceline_kernels.formats import NVFP4_SCALED, WEIGHT_FORMATS, Matrix, Quantized
 from paceline_workers.checkpoints.files import refuse_lfs_pointer
 from paceline_workers.checkpoints.weights import Shape, Stored
 from paceline_workers.errors import PacelineError, describe
@@ -97,10 +98,18 @@ class GgufFile:
         return self.require(key, kind) if key in self else default
 
     def tensors(self) -> dict[str, Stored]:
-        return {
+        tensors = {
             name: Stored(name, extent.shape, extent.type.name, partial(_read_tensor, extent))
             for name, extent in self._extents.items()
         }
+        for blocks in [each for each in tensors.values() if each.type == "NVFP4"]:
+            module = blocks.name.removesuffix(".weight")
+            tensors.pop(f"{module}.input_scale", None)  # Activations are not quantised.
+            scale = tensors.get(f"{module}.scale")
+            if scale and scale.shape == (blocks.shape[:-2] or (1,)):  # One for each expert.
+                read = partial(_read_scaled, blocks, tensors.pop(scale.name))
+                tensors[blocks.name] = replace(blocks, type=NVFP4_SCALED.name, read=read)
+        return tensors
 
     def floats(self, name: str) -> list[float]:
         """A small tensor that is part of the description, read without torch."""
@@ -204,3 +213,9 @@ def _read_tensor(extent: _Extent) -> Matrix:
     if extent.type in _ELEMENTS:
         return data.view(getattr(torch, _ELEMENTS[extent.type]))
     return Quantized(WEIGHT_FORMATS[extent.type.name], data)
+
+
+def _read_scaled(blocks: Stored, scale: Stored) -> Matrix:
+    matrix = blocks.read()
+    assert isinstance(matrix, Quantized)
+    return NVFP4_SCALED.build(matrix, scale.values().view(*blocks.shape[:-2], 1))

@@ -3,12 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.formats import FLOATS, Matrix, dense, format_of
 from paceline_kernels.reference import Activation, Backend, Linear, MlpWeights, Norm
+from paceline_kernels.reference.ordering import in_stored_order
 from paceline_workers.checkpoints.rope import Rope
 from paceline_workers.checkpoints.stack import MLP_PARTS, Stack
 from paceline_workers.checkpoints.weights import Weights
@@ -69,7 +71,8 @@ class Builder:
                 for name, m in zip((f"{module}.bias" for module in modules), matrices, strict=True)
             ]
             bias = torch.cat(biases)
-        return self.backend.linear(matrices, norm, bias, gated)
+        make = partial(self.backend.linear, bias=bias, gated=gated)
+        return in_stored_order(make, matrices, norm, self.backend.device)
 
     def mlp(self, module: str) -> MlpWeights:
         return MlpWeights(*(self.matrix(f"{module}.{part}_proj") for part in MLP_PARTS))

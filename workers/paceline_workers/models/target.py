@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
-from paceline_kernels.formats import dense
+from paceline_kernels.formats import format_of
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints import stack
@@ -133,8 +133,6 @@ def _build_tables(build: Builder, head: str, ids: Tensor | None) -> tuple[Embedd
     backend, table = build.backend, build.read(stack.EMBEDDING)
     if ids is not None:
         return backend.embedding(table), backend.linear([build.read(head)[ids.long()]])
-    tied = head == stack.EMBEDDING and isinstance(table, Tensor)
-    if tied and backend.device.type != "cpu" and not backend.quantized:
-        table = backend.activations(dense(table))  # Both operators then keep this one copy.
-        return backend.embedding(table), backend.linear([table])
+    if head == stack.EMBEDDING and backend.ties(format_of(table), table.shape[1]):
+        return backend.tied(table)
     return backend.embedding(table), build.linear([head.removesuffix(".weight")])

@@ -47,6 +47,20 @@ inline Pairs load_pairs(const int8_t* from) {
 inline Pairs masked(Pairs x, int16_t mask) {
   return {x.low & _mm256_set1_epi16(mask), x.high & _mm256_set1_epi16(mask)};
 }
+inline Pairs load_lanes(const uint32_t* from) {
+  return {_mm256_loadu_si256((const __m256i*)from), _mm256_loadu_si256((const __m256i*)from + 1)};
+}
+inline void store_lanes(uint32_t* to, Pairs x) {
+  _mm256_storeu_si256((__m256i*)to, x.low), _mm256_storeu_si256((__m256i*)to + 1, x.high);
+}
+inline Pairs shifted_down(Pairs x, int n) { return {_mm256_srli_epi16(x.low, n), _mm256_srli_epi16(x.high, n)}; }
+inline Pairs shifted_up(Pairs x, int n) { return {_mm256_slli_epi16(x.low, n), _mm256_slli_epi16(x.high, n)}; }
+inline Pairs either(Pairs a, Pairs b) { return {a.low | b.low, a.high | b.high}; }
+inline Pairs look_up(const uint8_t* table, Pairs indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load128(table));
+  return {_mm256_shuffle_epi8(twice, indices.low), _mm256_shuffle_epi8(twice, indices.high)};
+}
+inline Word load_bytes(const uint8_t* from) { return Word(_mm256_cvtepu8_epi16(load128(from))); }
 inline Pairs widen(Word x) {
   return {_mm256_cvtepi8_epi16(_mm256_castsi256_si128(__m256i(x))),
           _mm256_cvtepi8_epi16(_mm256_extracti128_si256(__m256i(x), 1))};

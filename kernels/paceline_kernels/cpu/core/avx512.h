@@ -25,6 +25,17 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load256(from)); }
 inline Pairs masked(Pairs x, int16_t mask) { return _mm512_and_si512(x, _mm512_set1_epi16(mask)); }
+inline Pairs load_lanes(const uint32_t* from) { return _mm512_loadu_si512(from); }
+inline void store_lanes(uint32_t* to, Pairs x) { _mm512_storeu_si512(to, x); }
+inline Pairs shifted_down(Pairs x, int n) { return _mm512_srli_epi16(x, n); }
+inline Pairs shifted_up(Pairs x, int n) { return _mm512_slli_epi16(x, n); }
+inline Pairs either(Pairs a, Pairs b) { return _mm512_or_si512(a, b); }
+inline Pairs look_up(const uint8_t* table, Pairs indices) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), indices);
+}
+inline Word load_bytes(const uint8_t* from) {
+  return Word(_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)from)));
+}
 inline Pairs widen(Word x) { return _mm512_cvtepi8_epi16(__m256i(x)); }
 inline Word look_up(const int8_t* table, Word indices) {
   const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));

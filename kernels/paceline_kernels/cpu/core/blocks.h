@@ -121,14 +121,18 @@ inline void with_block(Format format, const Body& body) {
   if (format == Format::kIQ4_XS) body(static_cast<IQ4_XS*>(nullptr));
 }
 
+inline Vec one_of(const Pairs& pair, int which) {
+  static constexpr int16_t kPick[3] = {1, 0, 1};  // Its two pairs pick a first and a second input.
+  return to_floats(dot_pairs(Ints(), pair, kPick + which));
+}
+
 // A panel's weights as floats, [inputs, 16].
 template <class Block>
 void expand(const Word* panel, int inputs, float* out) {
-  static constexpr int16_t kPick[3] = {1, 0, 1};  // Its two pairs pick a first and a second input.
   for (int g = 0; g < inputs / Block::kGroup; ++g) {
     const Block group(panel + g / Block::kGroups * Block::kWords, g % Block::kGroups);
     for (int i = 0; i < Block::kGroup; ++i, out += kLanes) {
-      Vec weights = mul(group.scale, to_floats(dot_pairs(Ints(), group.codes(i / 2), kPick + i % 2)));
+      Vec weights = mul(group.scale, one_of(group.codes(i / 2), i % 2));
       if constexpr (Block::kOffset) weights = fma(group.offset, splat(-1), weights);
       store(out, weights);
     }

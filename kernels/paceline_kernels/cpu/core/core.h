@@ -15,11 +15,19 @@ namespace paceline {
 constexpr int kLanes = 16;  // Floats in a Vec, outputs in a weight panel, and slots in a page.
 constexpr int kBlock = 32;  // Activations that share a scale when they are rounded to integers.
 
-// Numbered as GGUF numbers them.
+// Numbered as GGUF numbers them, but for the last three, which it lacks.
 enum class Format : int64_t {
   kFloat32 = 0, kFloat16 = 1, kBFloat16 = 30,
   kQ5_0 = 6, kQ8_0 = 8, kQ4_K = 12, kQ5_K = 13, kQ6_K = 14, kIQ4_XS = 23,
+  kQ4_0 = 2, kQ4_1 = 3, kQ5_1 = 7, kQ2_K = 10, kQ3_K = 11, kIQ4_NL = 20, kMXFP4 = 39, kNVFP4 = 40,
+  kInt4 = -1, kInt8 = -2, kFp8 = -3,
 };
+
+// Whether its codes are multiplied as integers.
+inline bool is_integer(Format format) {
+  return format != Format::kFloat32 && format != Format::kFloat16 && format != Format::kBFloat16 &&
+         format != Format::kFp8;
+}
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
@@ -28,11 +36,14 @@ struct BFloat { uint16_t bits; };
 typedef uint16_t Word __attribute__((vector_size(2 * kLanes), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
 
-// Panels of 16 outputs. A float panel is [inputs, 16]; a quantised one is its rows' bytes as Words.
+// Panels of 16 outputs. A float panel is [inputs, 16]; blocks.h and codes.h describe the others.
 struct Matrix {
-  const void* panels;
+  const uint8_t* panels;
   Format format;
-  int64_t outputs;
+  int64_t outputs, panel_bytes, block;
+
+  const uint8_t* panel(size_t index) const { return panels + index * panel_bytes; }
+  int block_bits() const { return __builtin_ctzll(block); }
 };
 
 struct Norm {
@@ -132,6 +143,7 @@ struct DeltaCall {
 
 struct Kernels {
   void (*linear)(const LinearCall&);
+  void (*take_rows)(const Matrix&, int inputs, const int64_t* rows, int count, float* out);
   void (*rms_norm)(const float* x, float* out, int rows, int width, Norm);
   void (*attention)(const AttentionCall&);
   void (*delta_net)(const DeltaCall&);

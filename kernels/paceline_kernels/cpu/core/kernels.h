@@ -8,11 +8,12 @@
 // The rest build on vector_math.h.
 #include "attention.h"
 #include "blocks.h"
+#include "codes.h"
 #include "delta.h"
 #include "linear.h"
 #include "sampling.h"
 // And this on linear.h.
 #include "experts.h"
 
-constexpr Kernels kKernels = {linear,  rms_norm,  attention,    delta_net,
-                              experts, add_noise, top_log_probs};
+constexpr Kernels kKernels = {linear,    take_rows, rms_norm,  attention,
+                              delta_net, experts,   add_noise, top_log_probs};

@@ -9,24 +9,32 @@ constexpr int kBandRows = 96;  // Rows whose activations stay in cache while the
 struct InputBlock {
   int16_t values[kBlock];
   float scale;
-  float minus_sum;  // What a group's offset is multiplied by.
+  float minus_sum, minus_half_sums[2];  // What a group's offset is multiplied by.
 };
 
 inline void quantise(const float* x, InputBlock& block) {
   const Vec low = load(x), high = load(x + kLanes);
   const float peak = lane_max(max(max(low, high), max(mul(low, splat(-1)), mul(high, splat(-1)))));
   const float inverse = peak > 1e-30f ? 32767 / peak : 0;
-  int32_t sum = 0;
-  for (int i = 0; i < kBlock; ++i)
-    sum += block.values[i] = int16_t(bit_cast<int32_t>(x[i] * inverse + kRounder));
+  for (int i = 0; i < kBlock; ++i) block.values[i] = int16_t(bit_cast<int32_t>(x[i] * inverse + kRounder));
+  int32_t first = 0, second = 0;
+  for (int i = 0; i < kLanes; ++i) first += block.values[i], second += block.values[kLanes + i];
   block.scale = peak / 32767;
-  block.minus_sum = -sum * block.scale;
+  block.minus_sum = -(first + second) * block.scale;
+  block.minus_half_sums[0] = -first * block.scale, block.minus_half_sums[1] = -second * block.scale;
 }
+
+struct Span {
+  const uint8_t* start;
+  int bytes;
+};
 
 // Asks for the next panel's memory a little at a time, evenly over all the work on this one.
 struct Prefetcher {
-  const char* next;
+  const uint8_t* next;
   int bytes_per_step;
+
+  Prefetcher(Span ahead, int steps) : next(ahead.start), bytes_per_step(ceil_div(ahead.bytes, steps)) {}
 
   void step() {
     for (int offset = 0; offset < bytes_per_step; offset += 64) __builtin_prefetch(next + offset);
@@ -46,12 +54,7 @@ struct QuantisedPanel {
   static constexpr int kRows = Block::kRows;
   const Word* words;
 
-  static size_t size(int inputs) { return inputs / Block::kGroup / Block::kGroups * Block::kWords; }
-
-  Prefetcher prefetcher(int inputs, int tiles) const {
-    return {reinterpret_cast<const char*>(words + size(inputs)),
-            ceil_div(Block::kWords * sizeof(Word), Block::kGroups * tiles)};
-  }
+  static int steps(int inputs) { return inputs / Block::kGroup; }
 
   template <int Rows>
   void tile(const Band& band, int first_row, Prefetcher& ahead, float* out) const {
@@ -85,10 +88,7 @@ struct FloatPanel {
   static constexpr int kRows = kTileRows;
   const Element* weights;  // [inputs, 16]
 
-  Prefetcher prefetcher(int inputs, int tiles) const {
-    return {reinterpret_cast<const char*>(weights + inputs * kLanes),
-            ceil_div(kLanes * kLanes * sizeof(Element), tiles)};
-  }
+  static int steps(int inputs) { return ceil_div(inputs, kLanes); }
 
   template <int Rows>
   void tile(const Band& band, int first_row, Prefetcher& ahead, float* out) const {
@@ -104,11 +104,39 @@ struct FloatPanel {
   }
 };
 
+struct Fp8Panel : Fp8Codes {
+  static constexpr int kRows = std::min(kTileRows, 8);
+
+  static int steps(int inputs) { return inputs / kBlock; }
+
+  template <int Rows>
+  void tile(const Band& band, int first_row, Prefetcher& ahead, float* out) const {
+    const float* x = band.x + size_t(first_row) * band.inputs;
+    Vec sums[Rows];
+    for (Vec& sum : sums) sum = splat(0);
+    for (unsigned first = 0; first < unsigned(band.inputs); first += kBlock) {
+      ahead.step();
+      const Vec times = scale(first);
+#pragma GCC unroll 1
+      for (unsigned pair = first / 2; pair < (first + kBlock) / 2; ++pair) {
+        PACELINE_UNROLL
+        for (int odd = 0; odd < 2; ++odd) {
+          const Vec column = mul(values(pair, odd), times);
+          PACELINE_UNROLL
+          for (int r = 0; r < Rows; ++r)
+            sums[r] = fma(splat(x[size_t(r) * band.inputs + 2 * pair + odd]), column, sums[r]);
+        }
+      }
+    }
+    for (int r = 0; r < Rows; ++r) store(out + r * kLanes, sums[r]);
+  }
+};
+
 // In tiles of nearly equal height; `out` is [rows, 16].
 template <class Panel>
-__attribute__((noinline)) void multiply_tiles(Panel panel, Band band, float* out) {
+__attribute__((noinline)) void multiply_tiles(Panel panel, Band band, Span next, float* out) {
   const int tiles = ceil_div(band.rows, Panel::kRows);
-  Prefetcher ahead = panel.prefetcher(band.inputs, tiles);
+  Prefetcher ahead(next, Panel::steps(band.inputs) * tiles);
   for (int tile = 0; tile < tiles; ++tile) {
     const int begin = band.rows * tile / tiles, end = band.rows * (tile + 1) / tiles;
     with_rows<Panel::kRows>(end - begin, [&](auto height) {
@@ -117,27 +145,114 @@ __attribute__((noinline)) void multiply_tiles(Panel panel, Band band, float* out
   }
 }
 
-inline void multiply(const Matrix& matrix, size_t panel, const Band& band, float* out) {
+// Adds a block of codes, times some rows, to their sums.
+template <int Rows, int Group, class Codes>
+inline void add_block(const Codes& block, const InputBlock* inputs, float* sums) {
+  PACELINE_UNROLL
+  for (int g = 0; g < kBlock / Group; ++g) {
+    Ints dots[Rows] = {};
+#pragma GCC unroll kUnrolledPairs
+    for (int p = g * Group / 2; p < (g + 1) * Group / 2; ++p) {
+      const Pairs column = block.pair(p);
+      PACELINE_UNROLL
+      for (int r = 0; r < Rows; ++r) dots[r] = dot_pairs(dots[r], column, inputs[r].values + 2 * p);
+    }
+    const Scale of = block.of(g);
+    PACELINE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const float minus_sum = Group == kBlock ? inputs[r].minus_sum : inputs[r].minus_half_sums[g];
+      const Vec product = mul(to_floats(dots[r]), mul(of.scale, splat(inputs[r].scale)));
+      float* sum = sums + r * kLanes;
+      store(sum, add(load(sum), fma(of.offset, splat(minus_sum), product)));
+    }
+  }
+}
+
+template <int Group>
+__attribute__((noinline)) void add_decoded(const Decoded& block, const InputBlock* inputs, int rows,
+                                           float* sums) {
+  constexpr int kRows = 4;
+  for (int r = 0; r < rows; r += kRows)
+    with_rows<kRows>(std::min(kRows, rows - r), [&](auto height) {
+      add_block<height(), Group>(block, inputs + r, sums + r * kLanes);
+    });
+}
+
+// One row multiplies codes as they are decoded. More rows share a decoded block, through code that
+// all the formats have in common. The arithmetic is the same.
+template <class Block>
+__attribute__((noinline)) void multiply_codes(Block block, Band band, Span next, float* out) {
+  const unsigned blocks = band.inputs / kBlock;
+  Prefetcher ahead(next, blocks);
+  Decoded decoded;
+  std::fill_n(out, band.rows * kLanes, 0.0f);
+  for (unsigned b = 0; b < blocks; ++b) {
+    const InputBlock* inputs = band.rounded + size_t(b) * band.stride;
+    block.index = b;
+    ahead.step();
+    if (band.rows == 1) {
+      add_block<1, Block::kGroup>(block, inputs, out);
+    } else {
+      decode(block, decoded);
+      add_decoded<Block::kGroup>(decoded, inputs, band.rows, out);
+    }
+  }
+}
+
+// A panel's weights as floats, [inputs, 16], until this thread next asks for some.
+inline const float* expanded(const Matrix& matrix, size_t panel, int inputs) {
+  float* out = scratch<float, Band>(size_t(inputs) * kLanes);
+  const void* at = matrix.panel(panel);
   with_element(matrix.format, [&](auto element) {
-    const auto* panels = static_cast<const decltype(element)*>(matrix.panels);
-    multiply_tiles(FloatPanel<decltype(element)>{panels + panel * band.inputs * kLanes}, band, out);
+    for (int i = 0; i < inputs * kLanes; i += kLanes)
+      store(out + i, load(static_cast<const decltype(element)*>(at) + i));
+  });
+  with_block(matrix.format, [&](auto* type) {
+    expand<std::remove_pointer_t<decltype(type)>>(static_cast<const Word*>(at), inputs, out);
+  });
+  with_codes(matrix, panel, inputs, [&](auto block) {
+    Decoded decoded;
+    for (; block.index < unsigned(inputs) / kBlock; ++block.index) {
+      decode(block, decoded);
+      expand(decoded, block.kGroup, out + block.index * kBlock * kLanes);
+    }
+  });
+  if (matrix.format == Format::kFp8) {
+    const Fp8Codes codes(matrix, panel, inputs);
+    for (int i = 0; i < inputs; ++i) store(out + i * kLanes, mul(codes.values(i / 2, i % 2), codes.scale(i)));
+  }
+  return out;
+}
+
+inline void multiply(const Matrix& matrix, size_t panel, const Band& band, float* out) {
+  const void* at = matrix.panel(panel);
+  const Span next{matrix.panel(panel + 1), int(matrix.panel_bytes)};
+  if (is_integer(matrix.format) && !band.rounded)
+    return multiply_tiles(FloatPanel<float>{expanded(matrix, panel, band.inputs)}, band, next, out);
+  with_element(matrix.format, [&](auto element) {
+    using Element = decltype(element);
+    multiply_tiles(FloatPanel<Element>{static_cast<const Element*>(at)}, band, next, out);
   });
   with_block(matrix.format, [&](auto* type) {
     using Block = std::remove_pointer_t<decltype(type)>;
-    const size_t size = QuantisedPanel<Block>::size(band.inputs);
-    const Word* words = static_cast<const Word*>(matrix.panels) + panel * size;
-    if (band.rounded) return multiply_tiles(QuantisedPanel<Block>{words}, band, out);
-    float* expanded = scratch<float, Band>(size_t(band.inputs) * kLanes);
-    expand<Block>(words, band.inputs, expanded);
-    multiply_tiles(FloatPanel<float>{expanded}, band, out);
+    multiply_tiles(QuantisedPanel<Block>{static_cast<const Word*>(at)}, band, next, out);
+  });
+  with_codes(matrix, panel, band.inputs, [&](auto block) { multiply_codes(block, band, next, out); });
+  if (matrix.format == Format::kFp8) multiply_tiles(Fp8Panel{{matrix, panel, unsigned(band.inputs)}}, band, next, out);
+}
+
+// For an embedding that is also the head.
+void take_rows(const Matrix& matrix, int inputs, const int64_t* rows, int count, float* out) {
+  parallel_for(count, [&](int r) {
+    const float* weights = expanded(matrix, rows[r] / kLanes, inputs) + rows[r] % kLanes;
+    for (int i = 0; i < inputs; ++i) out[size_t(r) * inputs + i] = weights[i * kLanes];
   });
 }
 
 // All the rows, normalised and, if any weights want that, rounded.
 inline Band prepare(const LinearCall& call) {
   bool round = false;
-  for (int i = 0; i < call.count; ++i)
-    with_block(call.weights[i].format, [&](auto*) { round = !call.exact; });
+  for (int i = 0; i < call.count; ++i) round |= !call.exact && is_integer(call.weights[i].format);
   const int blocks = round ? call.inputs / kBlock : 0;
   float* normed = scratch<float, LinearCall>(size_t(call.rows) * call.inputs);
   InputBlock* rounded = scratch<InputBlock, LinearCall>(size_t(call.rows) * blocks);

@@ -96,6 +96,15 @@ PyObject* linear(Arguments in) {
   return in.run([&] { kernels.linear(call); });
 }
 
+PyObject* take_rows(Arguments in) {
+  const Kernels& kernels = in.kernels();
+  const Matrix* matrix = in.address<Matrix>();
+  const int inputs = in.integer(), count = in.integer();
+  const int64_t* rows = in.address<int64_t>();
+  float* out = in.address();
+  return in.run([&] { kernels.take_rows(*matrix, inputs, rows, count, out); });
+}
+
 PyObject* rms_norm(Arguments in) {
   const Kernels& kernels = in.kernels();
   float *x = in.address(), *out = in.address();
@@ -161,6 +170,7 @@ PyMethodDef methods[] = {
     method<instruction_sets>("instruction_sets"),
     method<use_threads>("use_threads"),
     method<linear>("linear"),
+    method<take_rows>("take_rows"),
     method<rms_norm>("rms_norm"),
     method<attention>("attention"),
     method<delta_net>("delta_net"),

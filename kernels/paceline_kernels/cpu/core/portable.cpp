@@ -53,9 +53,31 @@ inline Pairs load_pairs(const int8_t* from) {
   for (int i = 0; i < kLanes; ++i) pairs.first[i] = from[2 * i], pairs.second[i] = from[2 * i + 1];
   return pairs;
 }
-inline Pairs masked(Pairs x, int16_t mask) {
-  for (int i = 0; i < kLanes; ++i) x.first[i] &= mask, x.second[i] &= mask;
+// Each output's two weights are the halves of 32 bits.
+inline Pairs load_lanes(const uint32_t* from) {
+  Pairs pairs;
+  for (int i = 0; i < kLanes; ++i) pairs.first[i] = from[i], pairs.second[i] = from[i] >> 16;
+  return pairs;
+}
+inline void store_lanes(uint32_t* to, const Pairs& x) {
+  for (int i = 0; i < kLanes; ++i) to[i] = uint16_t(x.first[i]) | uint32_t(x.second[i]) << 16;
+}
+template <class Change>
+inline Pairs each(Pairs x, const Change& change) {
+  for (int i = 0; i < kLanes; ++i) x.first[i] = change(x.first[i]), x.second[i] = change(x.second[i]);
   return x;
+}
+inline Pairs masked(Pairs x, int16_t mask) { return each(x, [&](int16_t half) { return half & mask; }); }
+inline Pairs shifted_down(Pairs x, int n) { return each(x, [&](uint16_t half) { return half >> n; }); }
+inline Pairs shifted_up(Pairs x, int n) { return each(x, [&](uint16_t half) { return half << n; }); }
+inline Pairs either(Pairs a, Pairs b) {
+  for (int i = 0; i < kLanes; ++i) a.first[i] |= b.first[i], a.second[i] |= b.second[i];
+  return a;
+}
+inline Word load_bytes(const uint8_t* from) {
+  Word word;
+  for (int i = 0; i < kLanes; ++i) word[i] = from[i];
+  return word;
 }
 // As load_pairs, for signed bytes that are already loaded.
 inline Pairs widen(Word x) { return load_pairs(reinterpret_cast<const int8_t*>(&x)); }
@@ -64,6 +86,9 @@ inline Word look_up(const int8_t* table, Word indices) {
   Bytes bytes = Bytes(indices);
   for (int i = 0; i < 2 * kLanes; ++i) bytes[i] = table[bytes[i]];
   return Word(bytes);
+}
+inline Pairs look_up(const uint8_t* table, Pairs indices) {
+  return each(indices, [&](uint16_t half) { return table[half & 15] | table[half >> 8] << 8; });
 }
 // Adds to each output's sum its two weights times the two inputs at `pair`.
 inline Ints dot_pairs(Ints sums, const Pairs& weights, const int16_t* pair) {
