@@ -23,6 +23,8 @@ CASES = {  # The target, the drafter, and the folder of expected values.
     "mtp_experts": (TARGETS / "qwen35moe/hf", "mtp", _MOE),
     "mtp_experts_gguf": (_MOE / "model.gguf", "mtp", _MOE),
     "mtp_experts_alone": (TARGETS / "qwen35moe/model-f32.gguf", _MOE / "mtp-model.gguf", _MOE),
+    "mtp_next": (TARGETS / "qwen3next/hf", "mtp", STEPWISE / "mtp_qwen3next"),
+    "mtp_next_gguf": (TARGETS / "qwen3next/model-bf16.gguf", "mtp", STEPWISE / "mtp_qwen3next"),
 }
 
 

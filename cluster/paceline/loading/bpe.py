@@ -1,8 +1,8 @@
 """Tokenizers built from lists of tokens, for models that come without a tokenizer.json."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
@@ -20,8 +20,11 @@ _QWEN2 = _CONTRACTIONS + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _BL
 _QWEN35 = _CONTRACTIONS + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _BLANKS
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_TEKKEN += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _BLANKS
+_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _BLANKS
+_TEKKEN = "|".join(_WORDS) + r"|\p{N}" + _SIGNS
+_GPT4O = "".join(f"{word}{_CONTRACTIONS[:-1]}?|" for word in _WORDS) + r"\p{N}{1,3}" + _SIGNS
+_GPT4 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 
 class Splitting(NamedTuple):
@@ -38,7 +41,9 @@ SPLITTINGS = {
     "qwen2": Splitting((_QWEN2,), nfc=True),
     "deepseek-r1-qwen": Splitting((_QWEN2,), nfc=True),
     "qwen35": Splitting((_QWEN35,), nfc=True),
-    "llama-bpe": Splitting((_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),), whole_words=True),
+    "llama-bpe": Splitting((_GPT4,), whole_words=True),
+    "dbrx": Splitting((_GPT4,)),
+    "gpt-4o": Splitting((_GPT4O,), whole_words=True),
     "tekken": Splitting((_TEKKEN,), whole_words=True),
     "laguna": Splitting((r"[^\n]+|\n+", _QWEN2)),
 }
@@ -47,11 +52,7 @@ SPLITTINGS = {
 def byte_level(
     source: Path, ids: dict[str, int], merges: Iterable[str], splitting: Splitting
 ) -> Tokenizer:
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    try:
-        tokenizer = Tokenizer(BPE(ids, pairs, ignore_merges=splitting.whole_words))
-    except Exception as error:  # The library raises nothing narrower.
-        raise PacelineError(f"{source}: its merges do not fit its tokens: {error}") from None
+    tokenizer = _from_merges(source, ids, merges, ignore_merges=splitting.whole_words)
     if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -73,7 +74,25 @@ def sentencepiece(
         for cut in range(1, len(token))
         if token in ids and token[:cut] in ids and token[cut:] in ids
     ]
-    tokenizer = Tokenizer(BPE(ids, merges, byte_fallback=True))
+    return _mark_spaces(Tokenizer(BPE(ids, merges, byte_fallback=True)), prefixed, legacy)
+
+
+def sentencepiece_of_merges(source: Path, ids: dict[str, int], merges: Iterable[str]) -> Tokenizer:
+    """Gemma 4's, which lists its merges in place of scores."""
+    return _mark_spaces(_from_merges(source, ids, merges, byte_fallback=True), False, True)
+
+
+def _from_merges(
+    source: Path, ids: dict[str, int], merges: Iterable[str], **options: Any
+) -> Tokenizer:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    try:
+        return Tokenizer(BPE(ids, pairs, **options))
+    except Exception as error:  # The library raises nothing narrower.
+        raise PacelineError(f"{source}: its merges do not fit its tokens: {error}") from None
+
+
+def _mark_spaces(tokenizer: Tokenizer, prefixed: bool, legacy: bool) -> Tokenizer:
     if legacy or not prefixed:
         tokenizer.normalizer = normalizers.Sequence(
             [normalizers.Prepend(_SPACE * prefixed), normalizers.Replace(" ", _SPACE)]
@@ -85,12 +104,25 @@ def sentencepiece(
     return tokenizer
 
 
-def keep_whole(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
-    """GGUF numbers the types of tokens as SentencePiece does."""
+def keep_whole(
+    tokenizer: Tokenizer,
+    tokens: Sequence[str],
+    types: Sequence[int],
+    strips: Callable[[str], bool] = lambda _: False,
+) -> None:
+    """GGUF numbers the types of tokens as SentencePiece does.
+
+    A token that `strips` takes the white space after it.
+    """
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+            AddedToken(
+                token,
+                rstrip=strips(token),
+                normalized=False,
+                special=kind != TokenType.USER_DEFINED,
+            )
             for token, kind in zip(tokens, types, strict=True)
             if kind in whole
         ]

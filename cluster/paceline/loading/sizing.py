@@ -9,9 +9,18 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.heads import MARKOV_IN
 from paceline_workers.checkpoints.drafters.small import SmallModelConfig
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, IN_FLOAT32, Stack
+from paceline_workers.checkpoints.stack import (
+    EMBEDDING,
+    HEAD,
+    IN_FLOAT32,
+    PER_LAYER_EMBEDDING,
+    Attention,
+    Stack,
+)
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
+
+_LOOKED_UP = EMBEDDING, PER_LAYER_EMBEDDING, MARKOV_IN
 
 
 def on_gpu(backend: Backend) -> bool:
@@ -25,10 +34,20 @@ def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> i
 
 
 def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
-    """A tied embedding is held again only if the head alone is quantised."""
-    head = checkpoint.weights.stored[checkpoint.config.head]
-    again = checkpoint.config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1])
-    return _own_bytes(checkpoint.weights, backend) + (stored_bytes(head, backend) if again else 0)
+    """Keys that also give the values are held twice, as is a tied embedding if the head alone is
+    quantised.
+    """
+    config, stored = checkpoint.config, checkpoint.weights.stored
+    again = [
+        stored[f"layers.{index}.self_attn.k_proj.weight"]
+        for index, layer in enumerate(config.stack.layers)
+        if isinstance(layer.mixer, Attention) and "kk" in layer.mixer.projections
+    ]
+    head = stored[config.head]
+    if config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1]):
+        again.append(head)
+    copies = sum(stored_bytes(each, backend) for each in again)
+    return _own_bytes(checkpoint.weights, backend) + copies
 
 
 def drafter_bytes(
@@ -76,8 +95,8 @@ def held_types(weights: Weights, backend: Backend) -> dict[str, str]:
 
 def position_bytes(stack: Stack) -> int:
     """Of the rotary tables, for each position."""
-    rotated = {layer.rope: layer.rope.rotated(layer.head_dim) for layer in stack.attentions}
-    return 4 * sum(rotated.values())
+    tables = {(layer.rope, layer.head_dim) for layer in stack.attentions}
+    return 4 * sum(rope.rotated(head_dim) for rope, head_dim in tables)
 
 
 def _blocks(stored: Stored, backend: Backend) -> str | None:
@@ -94,6 +113,6 @@ def _own_bytes(weights: Weights, backend: Backend) -> int:
     return sum(
         4 * math.prod(stored.shape)
         if _in_float32(name, stored)
-        else stored_bytes(stored, backend, name in (EMBEDDING, MARKOV_IN) or "_codebook" in name)
+        else stored_bytes(stored, backend, name in _LOOKED_UP or "_codebook" in name)
         for name, stored in weights.stored.items()
     )

@@ -14,6 +14,7 @@ from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.errors import PacelineError
 
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_PHI3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
 
 
 class Vocabulary(NamedTuple):
@@ -78,9 +79,11 @@ def _read_gguf(file: GgufFile) -> Vocabulary:
     tokens = file.require("tokenizer.ggml.tokens", list[str])
     types = file.require("tokenizer.ggml.token_type", list[int])
     model = file.require("tokenizer.ggml.model", str)
-    if model not in ("gpt2", "llama"):
+    readers = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    if model not in readers:
         raise PacelineError(
-            f"{file.path}: tokenizer.ggml.model is {model!r}, and only gpt2 and llama are supported"
+            f"{file.path}: tokenizer.ggml.model is {model!r}, and only these are supported: "
+            f"{', '.join(readers)}"
         )
     if len(types) != len(tokens):
         raise PacelineError(f"{file.path} lists {len(types)} token types for {len(tokens)} tokens")
@@ -88,14 +91,16 @@ def _read_gguf(file: GgufFile) -> Vocabulary:
     # Padding at the end is left out: no text encodes to it, and it decodes to nothing.
     while len(ids) > 1 and types[len(ids) - 1] == TokenType.UNUSED:
         ids.popitem()
-    tokenizer = _byte_level(file, ids) if model == "gpt2" else _sentencepiece(file, ids)
-    bpe.keep_whole(tokenizer, tokens, types)
+    tokenizer = readers[model](file, ids)
+    # GGUF has no key for this, which Phi-3's tokenizer does and its prompts rely on.
+    phi3 = (file.architecture, model) == ("phi3", "llama")
+    bpe.keep_whole(tokenizer, tokens, types, lambda token: phi3 and token not in _PHI3_UNSTRIPPED)
     special = {
         ours: tokens[index]
         for ours, theirs in _SPECIAL.items()
         if 0 <= (index := file.get(f"tokenizer.ggml.{theirs}_token_id", int, -1)) < len(tokens)
     }
-    usual = model == "llama" or file.get("tokenizer.ggml.pre", str, "") in ("llama-bpe", "tekken")
+    usual = model != "gpt2" or file.get("tokenizer.ggml.pre", str, "") in ("llama-bpe", "tekken")
     if file.get("tokenizer.ggml.add_bos_token", bool, usual):
         bpe.begin_with(tokenizer, special.get("bos_token"))
     templates = (file.get(f"tokenizer.chat_template{end}", str, None) for end in ("", ".tool_use"))
@@ -118,3 +123,8 @@ def _sentencepiece(file: GgufFile, ids: dict[str, int]) -> tokenizers.Tokenizer:
     tokens = file.require("tokenizer.ggml.tokens", list[str])
     scores = zip(file.require("tokenizer.ggml.scores", list[float]), tokens, strict=False)
     return bpe.sentencepiece(ids, scores, file.get("tokenizer.ggml.add_space_prefix", bool, True))
+
+
+def _gemma4(file: GgufFile, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    merges = file.require("tokenizer.ggml.merges", list[str])
+    return bpe.sentencepiece_of_merges(file.path, ids, merges)

@@ -22,7 +22,18 @@ PIECES = [
     "<think>",
     "[PAD311]",
     "<|im_end|>",
+    *("<|user|>", "<end_of_turn>", "<turn|>", "<|end|>", "</s>", "It's"),
 ]
+ENDS = {  # Of the fixtures from make_targets.py.
+    "mixtral": {"</s>"},
+    "phi3": {"</s>", "<|end|>", "<|endoftext|>"},
+    "gemma3": {"<eos>", "<end_of_turn>"},
+    **dict.fromkeys(
+        ["gemma4moe", "gemma4small"], frozenset({"<eos>", "<turn|>", "<|tool_response>"})
+    ),
+    "gptoss": {"<|return|>", "<|call|>", "<|endoftext|>"},
+    "qwen3next": {"<|im_end|>", "<|endoftext|>"},
+}
 
 
 @cache
@@ -30,7 +41,18 @@ def tokenizer(path):
     return Tokenizer(read_target_config(TARGETS / path))
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.parent.name)
+@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.parametrize("form", ["hf", "model-bf16.gguf"])
+def test_end_tokens(name, form):
+    ours = tokenizer(f"{name}/{form}")
+    assert ours.end_token_ids == {ours.encode(each, False)[0] for each in ENDS[name]}
+
+
+@pytest.mark.parametrize(
+    "file",
+    [file for file in FILES if file.parent.name not in ENDS],
+    ids=lambda file: file.parent.name,
+)
 def test_the_fixture_text_and_a_chat(file):
     ours, theirs = tokenizer(file), tokenizer(file.parent / "hf")
     with safe_open(file.parent / "expected.safetensors", "numpy") as expected:

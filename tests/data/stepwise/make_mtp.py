@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from rounds import record
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
@@ -24,8 +24,8 @@ def chain_logits(target, head, text, drafts):
 
 
 @torch.no_grad()
-def make(name):
-    target = AutoModelForImageTextToText.from_pretrained(
+def make(name, loader=AutoModelForImageTextToText):
+    target = loader.from_pretrained(
         HERE.parent / "golden-targets" / name / "hf",
         dtype=torch.float32,
         attn_implementation="eager",
@@ -39,3 +39,4 @@ def make(name):
 if __name__ == "__main__":
     make("qwen35")
     make("qwen35moe")
+    make("qwen3next", AutoModelForCausalLM)

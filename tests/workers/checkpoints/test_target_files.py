@@ -74,7 +74,7 @@ MIXED = {
         (DSPARK, {}, {}, "is a drafter, not a target"),
         (GOLDEN / "drafters/laguna", {}, {}, "is a drafter, not a target"),
         (GOLDEN / "gguf/lucebox_dflash.gguf", {}, {}, "is a drafter, not a target"),
-        (QWEN3, {"general.architecture": "gemma3"}, {}, "'gemma3' is not supported.*qwen35"),
+        (QWEN3, {"general.architecture": "gemma2"}, {}, "'gemma2' is not supported.*qwen35"),
         (QWEN3, {"qwen3.block_count": ABSENT}, {}, "lacks the key qwen3.block_count"),
         (QWEN3, {"qwen3.block_count": 1}, {}, "unexpected tensor blk.1"),
         (QWEN3, {}, {"blk.1.ffn_up.weight": ABSENT}, "lacks the tensor blk.1.ffn_up.weight"),

@@ -72,7 +72,7 @@ def test_logits(on, name):
     close(logits, expected["logits"])
 
 
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.parametrize("name", sorted({*FOLDERS} - {"gptoss/hf"}))  # Its MXFP4 takes accelerate.
 def test_taps_are_the_hidden_states_of_transformers(name):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(
         TARGETS / name, dtype=torch.float32, attn_implementation="eager"
@@ -111,6 +111,31 @@ SAVED_BY_TRANSFORMERS = {
     "qwen3_5_moe_text": HYBRID | MOE | {"shared_expert_intermediate_size": 12},
     "laguna": MOE
     | {"gating": False, "moe_router_logit_softcapping": 1.5, "shared_expert_intermediate_size": 12},
+    "mixtral": {"num_local_experts": 3, "sliding_window": 7},
+    "qwen3_next": HYBRID
+    | MOE
+    | {"mlp_only_layers": [1], "norm_topk_prob": False, "shared_expert_intermediate_size": 12},
+    "phi3": {  # The context is within the original one, so these take the short factors.
+        "head_dim": 8,
+        "pad_token_id": 0,
+        "original_max_position_embeddings": 64,
+        "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 4], "long_factor": [9] * 4},
+    },
+    "gemma3_text": {
+        "query_pre_attn_scalar": 7,
+        "final_logit_softcapping": 2.0,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+    },
+    "gemma4_unified_text": {  # The window holds the context, so heads of two shapes are paged.
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"],
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 1,
+    },
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 5},
 }
 
 
@@ -212,7 +237,7 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
             pieces.append(
                 model.logits(model.forward(torch.tensor(tokens[begin : begin + 250]), layout)[0])
             )
-        return torch.cat(pieces), len(model.rings.keys)
+        return torch.cat(pieces), sum(len(each.keys) for each in model.rings)
 
     ringed, layers = logits()
     monkeypatch.setattr(MemoryPlan, "slides", lambda *_: False)

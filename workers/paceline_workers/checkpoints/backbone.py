@@ -35,11 +35,13 @@ class Backbone(Description):
         }
         return parse(Attention, common | particular, source)
 
-    def stack(self, layers: Sequence[Layer]) -> Stack:
+    def stack(self, layers: Sequence[Layer], **particular: Any) -> Stack:
         sizes: dict[str, Any] = self.model_dump(include=set(Stack.model_fields))
         ropes = (each.mixer.rope for each in layers if isinstance(each.mixer, Attention))
         longest = max([self.max_position_embeddings, *(rope.stretched_positions for rope in ropes)])
-        return Stack(**sizes | {"max_position_embeddings": longest}, layers=tuple(layers))
+        return Stack(
+            **sizes | {"max_position_embeddings": longest}, layers=tuple(layers), **particular
+        )
 
     def per_layer(self, key: str, values: Sequence[T], source: Path) -> Sequence[T]:
         if len(values) != self.num_hidden_layers:

@@ -27,7 +27,7 @@ _MIXES = {
 _NARROW = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0"}
 _FAVOURED = re.compile(r"layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)\.weight")
 _WIDEST = 2**24
-FORMATS = (*_FLOATS, *_MIXES)
+FORMATS = (*_FLOATS, *_MIXES, "MXFP4")
 
 
 def format_named(name: str) -> str:
@@ -57,6 +57,8 @@ def weights_in(form: str, source: Path, shapes: Shapes, layers: int, make: Maker
             continue
         if len(shape) == 1 or IN_FLOAT32.search(name):
             kind = "F32"
+        elif form == "MXFP4":  # As gpt-oss has it.
+            kind = _fitted(form, shape) if ".experts." in name else "BF16"
         else:
             kind = _FLOATS.get(form) or _fitted(_in_mix(form, name, layers, name == head), shape)
         stored[name] = Stored(name, shape, kind, partial(make, name, shape, kind))

@@ -10,6 +10,7 @@ from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
 _DRAFTERS = ("dflash", "qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft", "eagle3")
+_PER_LAYER: Any = int | list[int]  # A family that has lists reads them, and any other refuses.
 ROPE_DIVISORS = "rope_freqs.weight"
 
 # Theirs to ours. A # stands for a number, and a name without its `.weight` also covers `.bias`.
@@ -87,9 +88,9 @@ def read_backbone(file: GgufFile, heads: int) -> dict[str, Any]:
         )
     return config | {
         "num_attention_heads": heads,
-        "num_key_value_heads": file.get("attention.head_count_kv", int, heads),
+        "num_key_value_heads": file.get("attention.head_count_kv", _PER_LAYER, heads),
         "head_dim": head_dim,
-        "intermediate_size": file.get("feed_forward_length", int, None),
+        "intermediate_size": file.get("feed_forward_length", _PER_LAYER, None),
         "rms_norm_eps": file.require("attention.layer_norm_rms_epsilon", float),
         "sliding_window": file.get("attention.sliding_window", int, None) or None,
         "rope_parameters": _read_rope(file, head_dim),
@@ -100,8 +101,9 @@ def _read_rope(file: GgufFile, head_dim: int) -> dict[str, Any]:
     """`yarn_attn_factor` is not read: llama.cpp ignores it, so files hold stale values."""
     kind = file.get("rope.scaling.type", str, "linear" if YARN["factor"] in file else "none")
     rotated = file.get("rope.dimension_count", int, head_dim)
+    unstated = file.architecture == "phi3" and "rope.freq_base" not in file  # Its first files.
     rope: dict[str, Any] = {
-        "rope_theta": file.require("rope.freq_base", float),
+        "rope_theta": 10_000.0 if unstated else file.require("rope.freq_base", float),
         "partial_rotary_factor": rotated / max(head_dim, 1),
     }
     if kind != "none":

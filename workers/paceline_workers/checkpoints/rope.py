@@ -16,8 +16,11 @@ ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_fa
 
 class Rope(Description):
     rope_theta: float = Field(gt=1)
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    """The leading part of a head. For `proportional`, the fastest of a whole head's frequencies."""
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt
     low_freq_factor: float = 1.0
@@ -26,27 +29,37 @@ class Rope(Description):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
-    """The whole of YaRN's magnitude, where config.json states it."""
+    """The whole of YaRN's or LongRoPE's magnitude, where config.json states it."""
     attn_factor: PositiveFloat = 1.0
     """What GGUF multiplies the default magnitude by."""
     divisors: tuple[PositiveFloat, ...] = ()
     """One for each frequency: how GGUF says what `llama3` says."""
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    """LongRoPE's divisors, for a context within the original one and for a longer one."""
     mscale: None = None
+    long_mscale: None = None
 
     @model_validator(mode="after")
     def _check_factor(self) -> Self:
-        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+        if (
+            self.rope_type not in ("default", "proportional")
+            and "factor" not in self.model_fields_set
+        ):
             raise ValueError(f"{self.rope_type} scaling lacks its factor")
         return self
 
     @property
     def default_magnitude(self) -> float:
-        return 1 + 0.1 * math.log(max(self.factor, 1)) if self.rope_type == "yarn" else 1.0
+        stretch = math.log(max(self.factor, 1))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + stretch / math.log(max(self.original_max_position_embeddings, 2)))
+        return 1 + 0.1 * stretch if self.rope_type == "yarn" else 1.0
 
     @property
     def magnitude(self) -> float:
         """What cosines and sines are multiplied by."""
-        stated = self.attention_factor if self.rope_type == "yarn" else None
+        stated = self.attention_factor if self.rope_type in ("yarn", "longrope") else None
         return stated or self.default_magnitude * self.attn_factor
 
     @property
@@ -56,7 +69,8 @@ class Rope(Description):
         return int(min(reach, 2**30 - 1)) if self.rope_type == "yarn" else 0
 
     def rotated(self, head_dim: int) -> int:
-        return int(head_dim * self.partial_rotary_factor + 1e-6) // 2 * 2
+        share = 1 if self.rope_type == "proportional" else self.partial_rotary_factor
+        return int(head_dim * share + 1e-6) // 2 * 2
 
 
 def read_rope(config: Mapping[str, Any], layer_type: str, source: Path) -> Rope:

@@ -72,7 +72,10 @@ def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization |
             return None
     found = parse(Quantization, stated, source)
     kind = found.quant_method, found.format
-    if kind[0] in ("fp8", "fbgemm_fp8") or kind == ("compressed-tensors", "float-quantized"):
+    if kind[0] in ("fp8", "fbgemm_fp8", "mxfp4") or kind == (
+        "compressed-tensors",
+        "float-quantized",
+    ):
         return found
     if found.quant_algo:
         each = {layer.quant_algo or "" for layer in found.quantized_layers.values()}

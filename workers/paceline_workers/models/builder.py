@@ -23,7 +23,7 @@ class Builder:
     def __init__(self, backend: Backend, weights: Weights, stack: Stack, positions: int) -> None:
         self.backend, self.weights, self.stack = backend, weights, stack
         self._positions = positions
-        self._angles: dict[Rope, Tensor] = {}
+        self._angles: dict[tuple[Rope, int], Tensor] = {}
         self._sizes: dict[str, int] = {}
         self._expanded: set[object] = set()
 
@@ -78,6 +78,6 @@ class Builder:
         return MlpWeights(*(self.matrix(f"{module}.{part}_proj") for part in MLP_PARTS))
 
     def angles(self, rope: Rope, head_dim: int) -> Tensor:
-        if rope not in self._angles:
-            self._angles[rope] = self.backend.floats(rope_angles(rope, head_dim, self._positions))
-        return self._angles[rope]
+        if (key := (rope, head_dim)) not in self._angles:
+            self._angles[key] = self.backend.floats(rope_angles(rope, head_dim, self._positions))
+        return self._angles[key]

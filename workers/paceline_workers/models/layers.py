@@ -7,7 +7,14 @@ from torch import Tensor
 
 from paceline_kernels.cache import KVCache
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import NO_WINDOW, AttentionSpec, DeltaSpec, Norm, Routing
+from paceline_kernels.reference import (
+    NO_WINDOW,
+    AttentionSpec,
+    DeltaSpec,
+    ExpertBiases,
+    Norm,
+    Routing,
+)
 from paceline_workers.checkpoints import stack
 from paceline_workers.models.builder import Builder
 
@@ -28,9 +35,7 @@ class SelfAttention:
         index: int,
     ) -> None:
         module, window = f"{layer}.self_attn", described.sliding_window or NO_WINDOW
-        q_norm, k_norm = (
-            build.norm(f"{module}.{name}_norm") if described.qk_norm else None for name in "qk"
-        )
+        q_norm, k_norm, v_norm = _head_norms(build, module, described)
         spec = AttentionSpec(
             described.num_attention_heads,
             build.angles(described.rope, described.head_dim),
@@ -41,14 +46,29 @@ class SelfAttention:
             ahead=window if described.window_rule == "around" else NO_WINDOW,
             anchored=described.window_rule == "anchor",
             gate=described.gate,
+            v_norm=v_norm,
+            sinks=build.floats(f"{module}.sinks") if described.sinks else None,
+            shares_kv=described.kv_from is not None,
         )
-        names = "qkvg" if described.gate else "qkv"
+        names = described.projections
         self._project = build.linear([f"{module}.{name}_proj" for name in names], norm)
         self.attention = build.backend.attention(spec, cache, index)
         self._out = build.linear([f"{module}.o_proj"])
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
         return self._out(self.attention(self._project(x), layout), add_to)
+
+
+def _head_norms(build: Builder, module: str, described: stack.Attention) -> list[Norm | None]:
+    """Of queries, keys and values."""
+    if not described.qk_norm:
+        return [None] * 3
+    q_norm = build.norm(f"{module}.q_norm")
+    if described.scale:
+        q_norm.weight.mul_(described.scale * described.head_dim**0.5)
+    plain = Norm(torch.ones_like(q_norm.weight), q_norm.eps)
+    k_norm = build.norm(f"{module}.k_norm") if described.kv_from is None else plain
+    return [q_norm, k_norm, plain if described.v_norm else None]
 
 
 class GatedDeltaNet:
@@ -79,7 +99,7 @@ class GatedDeltaNet:
 class Mlp:
     def __init__(self, build: Builder, layer: str, norm: Norm | None) -> None:
         gate, up, down = build.mlp(f"{layer}.mlp")
-        self._gate_up = build.backend.linear([gate, up], norm, gated="silu")
+        self._gate_up = build.backend.linear([gate, up], norm, gated=build.stack.activation)
         self._down = build.backend.linear([down])
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
@@ -97,19 +117,35 @@ class MixtureOfExperts:
             described.moe_routed_scaling_factor,
             described.moe_router_logit_softcapping,
             build.floats(f"{module}.gate.e_score_correction_bias") if sigmoid else None,
+            build.floats(f"{module}.gate.per_expert_scale") if described.scaled_router else None,
         )
         gates = ["gate", "shared_expert_gate"] if described.shared_expert_gate else ["gate"]
         has_shared = described.shared_expert_intermediate_size > 0
-        self._backend, self._norm = build.backend, norm
+        self._backend, self._norm, self._router_norm = build.backend, norm, None
+        if described.scaled_router:
+            scale = build.floats(f"{module}.gate.scale")
+            self._router_norm = Norm(scale * len(scale) ** -0.5, norm.eps)
         self._router = build.backend.router(
-            torch.cat([build.floats(f"{module}.{gate}.weight") for gate in gates])
+            torch.cat([build.floats(f"{module}.{gate}.weight") for gate in gates]),
+            build.floats(f"{module}.gate.bias") if described.biased else None,
         )
         self._experts = build.backend.experts(
             routing,
             build.mlp(f"{module}.experts"),
             build.mlp(f"{module}.shared_expert") if has_shared else None,
+            build.stack.activation,
+            _expert_biases(build, f"{module}.experts") if described.biased else None,
         )
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
         normed = self._backend.rms_norm(x, self._norm)
-        return self._experts(normed, self._router(normed), add_to)
+        routed = self._backend.rms_norm(x, self._router_norm) if self._router_norm else normed
+        return self._experts(normed, self._router(routed), add_to)
+
+
+def _expert_biases(build: Builder, module: str) -> ExpertBiases:
+    """Of several ranks, only the first has those of the last matrix."""
+    gate_up = torch.cat([build.floats(f"{module}.{part}_proj.bias") for part in ("gate", "up")], 1)
+    if (name := f"{module}.down_proj.bias") in build.weights:
+        return ExpertBiases(gate_up, build.floats(name))
+    return ExpertBiases(gate_up, gate_up.new_zeros(len(gate_up), build.stack.hidden_size))

@@ -38,7 +38,9 @@ class MemoryPlan:
         return pages_for(slots) if self._window else 0
 
     def layers(self, sliding: bool) -> list[Attention]:
-        return [layer for layer in self.stack.attentions if self.slides(layer) == sliding]
+        """Those with keys and values of their own."""
+        owners = (layer for layer in self.stack.attentions if layer.kv_from is None)
+        return [layer for layer in owners if self.slides(layer) == sliding]
 
     def page_bytes(self, itemsize: int, sliding: bool = False) -> int:
         widths = (layer.num_key_value_heads * layer.head_dim for layer in self.layers(sliding))

@@ -9,12 +9,21 @@ from paceline_workers.checkpoints.rope import Rope
 
 
 def rope_angles(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[positions, 2, rotated dimensions / 2] in float32: cosines, then sines."""
+    """[positions, 2, rotated dimensions / 2] in float32: cosines, then sines.
+
+    Cached keys cannot be turned again, so LongRoPE goes by the table's length, not a sequence's.
+    """
     rotated = rope.rotated(head_dim)
     frequencies = _frequencies(rope, rotated)
     if rope.rope_type == "yarn":
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, _yarn(rope, rotated))
-    divisors = rope.factor if rope.rope_type == "linear" else rope_divisors(rope, rotated)
+    if rope.rope_type == "proportional":
+        frequencies[int(rope.partial_rotary_factor * rotated // 2) :] = 0
+    if rope.rope_type == "longrope":
+        long = positions > rope.original_max_position_embeddings
+        frequencies /= torch.tensor(rope.long_factor if long else rope.short_factor)
+    even = rope.rope_type in ("linear", "proportional")
+    divisors = rope.factor if even else rope_divisors(rope, rotated)
     angles = torch.outer(torch.arange(positions).float(), frequencies / divisors)
     return torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude
 

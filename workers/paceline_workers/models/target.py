@@ -1,7 +1,6 @@
 """Every target architecture, composed from what its description lists."""
 
 from collections.abc import Sequence
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -14,14 +13,11 @@ from paceline_workers.checkpoints import stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.collective import Collective
-from paceline_workers.models.layers import (
-    GatedDeltaNet,
-    MixtureOfExperts,
-    Mlp,
-    SelfAttention,
-    Sublayer,
-)
+from paceline_workers.models.decoder import DecoderLayer, PerLayerInputs
+from paceline_workers.models.layers import GatedDeltaNet, SelfAttention, Sublayer
 from paceline_workers.models.memory import MemoryPlan
+
+_SUPPRESSED = -1e4  # A logit that never wins, and whose log-probability is still a number.
 
 
 class TargetModel:
@@ -48,55 +44,66 @@ class TargetModel:
         self.positions, self.pages, self.state_slots = positions, pages, state_slots
         self.memory = MemoryPlan(config.stack, positions if rings else 0)
         self._group, self._ring_pages = group, self.memory.ring_pages
-        self.cache = self._new_cache(pages, sliding=False)
-        self.rings = self._new_cache(state_slots * self._ring_pages, sliding=True)
+        self.caches: list[KVCache] = []
+        self.rings: list[KVCache] = []
+        places = self._new_caches(self.caches, pages, sliding=False)
+        places |= self._new_caches(self.rings, state_slots * self._ring_pages, sliding=True)
 
         build = Builder(backend, checkpoint.weights, config.stack, positions)
         self.embed, self.head = _build_tables(build, config.head, token_ids)
-        self._layers: list[tuple[Sublayer, Sublayer, bool]] = []
-        paged, ringed = count(), count()
+        self._inputs = PerLayerInputs(build) if config.stack.hidden_size_per_layer_input else None
+        self._layers: list[tuple[DecoderLayer, bool]] = []
+        self._recurrences = []
         for index, layer in enumerate(config.stack.layers):
-            name, slides = f"layers.{index}", False
+            name, described, slides = f"layers.{index}", layer.mixer, False
             norm = build.norm(f"{name}.input_layernorm")
             mixer: Sublayer
-            if isinstance(layer.mixer, stack.DeltaNet):
-                mixer = GatedDeltaNet(build, name, layer.mixer, norm, state_slots)
-            elif slides := self.memory.slides(layer.mixer):
-                mixer = SelfAttention(build, name, layer.mixer, norm, self.rings, next(ringed))
+            if isinstance(described, stack.DeltaNet):
+                mixer = GatedDeltaNet(build, name, described, norm, state_slots)
+                self._recurrences.append(mixer.recurrence)
             else:
-                mixer = SelfAttention(build, name, layer.mixer, norm, self.cache, next(paged))
-            norm = build.norm(f"{name}.post_attention_layernorm")
-            if isinstance(layer.mlp, stack.Experts):
-                self._layers.append((mixer, MixtureOfExperts(build, name, layer.mlp, norm), slides))
-            else:
-                self._layers.append((mixer, Mlp(build, name, norm), slides))
-        mixers = (mixer for mixer, _, _ in self._layers)
-        self._recurrences = [each.recurrence for each in mixers if isinstance(each, GatedDeltaNet)]
+                owner = index if described.kv_from is None else described.kv_from
+                mixer = SelfAttention(build, name, described, norm, *places[owner])
+                slides = self.memory.slides(described)
+            self._layers.append((DecoderLayer(build, index, mixer, group), slides))
         self._norm = build.norm("norm")
         self.parameters = build.parameters
+        ids = [each for each in config.suppressed_token_ids if 0 <= each < config.vocab_size]
+        suppresses = ids and token_ids is None
+        self._suppressed = torch.tensor(ids, device=backend.device) if suppresses else None
 
     def forward(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """The final residual [rows, hidden], and the features [rows, taps * hidden]."""
         ringed = layout.in_rings(self._ring_pages) if self._ring_pages else layout
-        residual, tapped = self._look_up(tokens), {}
-        for index, (mixer, mlp, slides) in enumerate(self._layers):
+        residual, tapped = self._look_up(self.embed, tokens), {}
+        if (scale := self.config.stack.embedding_scale) != 1:
+            residual *= scale
+        nothing = residual[:, :0]
+        inputs: Sequence[Tensor] = [nothing] * len(self._layers)
+        if self._inputs:
+            inputs = self._inputs(self._look_up(self._inputs.embed, tokens), residual)
+        for index, (layer, slides) in enumerate(self._layers):
             if index in self.taps:
                 tapped[index] = residual.clone()
-            residual = self._add(
-                mlp, self._add(mixer, residual, ringed if slides else layout), layout
-            )
+            residual = layer(residual, ringed if slides else layout, inputs[index])
         tapped[len(self._layers)] = residual
-        return residual, torch.cat([residual[:, :0], *(tapped[tap] for tap in self.taps)], dim=1)
+        return residual, torch.cat([nothing, *(tapped[tap] for tap in self.taps)], dim=1)
 
     def logits(self, residual: Tensor) -> Tensor:
         logits = self.head(self.backend.rms_norm(residual, self._norm))
-        return self._group.side_by_side(logits) if self._group else logits
+        if cap := self.config.stack.final_logit_softcapping:
+            logits.div_(cap).tanh_().mul_(cap)
+        logits = self._group.side_by_side(logits) if self._group else logits
+        if self._suppressed is not None:
+            logits.index_fill_(1, self._suppressed, _SUPPRESSED)
+        return logits
 
     def keep(self, layout: Layout, leaves: Tensor) -> None:
         """After `forward`: make the path to each segment's leaf its next positions."""
-        self.backend.compact(self.cache, layout, leaves)
-        if self._ring_pages:
-            self.backend.compact(self.rings, layout.in_rings(self._ring_pages), leaves)
+        for cache in self.caches:
+            self.backend.compact(cache, layout, leaves)
+        for cache in self.rings:
+            self.backend.compact(cache, layout.in_rings(self._ring_pages), leaves)
         if self._recurrences:
             self._recurrences[0].commit_all(self._recurrences, layout, leaves)
 
@@ -104,28 +111,29 @@ class TargetModel:
         for recurrence in self._recurrences:
             for held in (recurrence.states, recurrence.tails):
                 held[destination] = held[source]
-        for side in (self.rings.keys, self.rings.values) if self._ring_pages else ():
+        for side in (side for cache in self.rings for side in (cache.keys, cache.values)):
             rings = side.unflatten(1, (-1, self._ring_pages))
             rings[:, destination] = rings[:, source]
 
-    def _add(self, sublayer: Sublayer, residual: Tensor, layout: Layout) -> Tensor:
+    def _look_up(self, embed: Embedding, tokens: Tensor) -> Tensor:
         if not self._group:
-            return sublayer(residual, layout, residual)
-        base = torch.zeros_like(residual) if self._group.rank else residual
-        return self._group.sum(sublayer(residual, layout, base))
-
-    def _look_up(self, tokens: Tensor) -> Tensor:
-        if not self._group:
-            return self.embed(tokens)
+            return embed(tokens)
         each = self.config.vocab_size // self._group.size
-        return self._group.sum(
-            self.embed(tokens % each) * (tokens // each == self._group.rank)[:, None]
-        )
+        return self._group.sum(embed(tokens % each) * (tokens // each == self._group.rank)[:, None])
 
-    def _new_cache(self, pages: int, sliding: bool) -> KVCache:
-        layers = self.memory.layers(sliding)
-        heads = (layers[0].num_key_value_heads, layers[0].head_dim) if layers else (0, 0)
-        return self.backend.cache(len(layers), pages, *heads)
+    def _new_caches(
+        self, caches: list[KVCache], pages: int, sliding: bool
+    ) -> dict[int, tuple[KVCache, int]]:
+        """Adds one for each shape of heads. Gives each of the stack's layers its place in them."""
+        alike: dict[tuple[int, int], list[int]] = {}
+        owners, places = self.memory.layers(sliding), {}
+        for index, layer in enumerate(self.config.stack.layers):
+            if isinstance(mixer := layer.mixer, stack.Attention) and mixer in owners:
+                alike.setdefault((mixer.num_key_value_heads, mixer.head_dim), []).append(index)
+        for heads, layers in alike.items():
+            caches.append(self.backend.cache(len(layers), pages, *heads))
+            places |= {layer: (caches[-1], place) for place, layer in enumerate(layers)}
+        return places
 
 
 def _build_tables(build: Builder, head: str, ids: Tensor | None) -> tuple[Embedding, Linear]:

@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head that Qwen3.5 and 3.6 carry beside their layers."""
+"""The multi-token prediction (MTP) head that Qwen3-Next, 3.5 and 3.6 carry beside their layers."""
 
 from pathlib import Path
 
@@ -78,9 +78,9 @@ def describe(
 def _require_head(target: TargetConfig) -> None:
     if not target.has_mtp_head:
         raise PacelineError(
-            f"{target.source} has no MTP head that Paceline runs: Qwen3.5 and 3.6 have one, unless "
-            "their export left it out. Use a copy with the head, give its mtp-*.gguf file as the "
-            "drafter, or choose another drafter"
+            f"{target.source} has no MTP head that Paceline runs: Qwen3-Next, Qwen3.5 and 3.6 have "
+            "one, unless their export left it out. Use a copy with the head, give its mtp-*.gguf "
+            "file as the drafter, or choose another drafter"
         )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Stack
 from paceline_workers.checkpoints.weights import Shapes, Weights
 from paceline_workers.errors import PacelineError
 
@@ -21,10 +21,15 @@ class TargetConfig:
     end_token_ids: frozenset[int]
     has_mtp_head: bool = False
     """Whether `--drafter mtp` finds one: by the tensors, or where those were not read, the keys."""
+    suppressed_token_ids: frozenset[int] = frozenset()
+    """Those that the checkpoint says must never be generated."""
 
     def shapes(self) -> Shapes:
         table = (self.vocab_size, self.stack.hidden_size)
-        return self.stack.shapes() | {EMBEDDING: table, self.head: table}
+        shapes = self.stack.shapes() | {EMBEDDING: table, self.head: table}
+        if own := self.stack.hidden_size_per_layer_input:
+            shapes[PER_LAYER_EMBEDDING] = self.vocab_size, len(self.stack.layers) * own
+        return shapes
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,10 @@ class _EndTokens(Description):
     eos_token_id: int | list[int] = []  # noqa: RUF012
 
 
+class _Suppressed(Description):
+    suppress_tokens: frozenset[int] = frozenset()
+
+
 def read_config(folder: Path) -> TargetConfig:
     return _describe(folder)[0]
 
@@ -62,20 +66,20 @@ def _describe(folder: Path) -> tuple[TargetConfig, Family]:
             f"Use a model of one of these: {', '.join(FAMILIES)}"
         )
     config = model.text_config | {k: v for k, v in top.items() if k not in model.text_config}
-    heads = parse(_Heads, config, source)
+    heads = parse(_Heads, {**FAMILIES[architecture].defaults, **config}, source)
+    generating = read_json(generation, required=False)
     ends: set[int] = set()
-    places = (source, top), (source, config), (generation, read_json(generation, required=False))
+    places = (source, top), (source, config), (generation, generating)
     for path, values in places:
         ids = parse(_EndTokens, values, path).eos_token_id
         ends.update([ids] if isinstance(ids, int) else ids)
     head = head_name(heads.tie_word_embeddings or top.get("tie_word_embeddings") is True)
     family = FAMILIES[architecture](config, source)
-    stack, size, mtp = (
-        family.stack,
-        heads.vocab_size,
-        family.mtp and heads.mtp_num_hidden_layers > 0,
-    )
-    return TargetConfig(folder, architecture, stack, size, head, frozenset(ends), mtp), family
+    mtp = family.mtp and heads.mtp_num_hidden_layers > 0
+    suppressed = parse(_Suppressed, generating, generation).suppress_tokens
+    return TargetConfig(
+        folder, architecture, family.stack, heads.vocab_size, head, frozenset(ends), mtp, suppressed
+    ), family
 
 
 def read(folder: Path) -> TargetCheckpoint:
@@ -100,7 +104,9 @@ def read_tensors(folder: Path) -> tuple[TargetConfig, Family, Weights]:
 def read_format(folder: Path) -> str:
     """That of its weights, by config.json alone. Any unquantised one loads as another does."""
     source = config_file(folder)
-    return "FP8" if read_quantization(read_json(source), source) else "BF16"
+    if not (quantization := read_quantization(read_json(source), source)):
+        return "BF16"
+    return "MXFP4" if quantization.quant_method == "mxfp4" else "FP8"
 
 
 def _our_name(name: str, family: Family) -> str | None:

@@ -49,13 +49,14 @@ def read_tensors(file: GgufFile) -> tuple[TargetConfig, Family, Weights]:
     ids = (file.get(f"tokenizer.ggml.{name}_token_id", int, -1) for name in ("eos", "eot", "eom"))
     ends = frozenset(ids) - {-1}
     vocab_size, head = weights.size(EMBEDDING, 0), head_name(tied=HEAD not in weights)
-    config = TargetConfig(file.path, architecture, stack, vocab_size, head, ends, mtp)
+    suppressed = frozenset(file.get("tokenizer.ggml.suppress_tokens", list[int], ()))
+    config = TargetConfig(file.path, architecture, stack, vocab_size, head, ends, mtp, suppressed)
     return config, family, weights
 
 
 def _model_type(file: GgufFile) -> str:
     for model_type, family in FAMILIES.items():
-        if family.gguf_architecture == file.architecture:
+        if family.reads(file):
             return model_type
     known = dict.fromkeys(family.gguf_architecture for family in FAMILIES.values())
     raise PacelineError(
@@ -80,7 +81,7 @@ def _read_keys(file: GgufFile, family: type[Family]) -> dict[str, Any]:
         config |= {
             "num_experts": file.require("expert_count", int),
             "num_experts_per_tok": file.require("expert_used_count", int),
-            "moe_intermediate_size": file.require("expert_feed_forward_length", int),
+            "moe_intermediate_size": file.get("expert_feed_forward_length", int, None),
             "shared_expert_intermediate_size": file.get(
                 "expert_shared_feed_forward_length", int, 0
             ),

@@ -19,6 +19,6 @@ def split_merged(weights: Weights, stack: Stack, merges: Merges = MERGES) -> Non
     for index, layer in enumerate(stack.layers):
         at, shapes = f"layers.{index}.", layer.shapes(stack.hidden_size)
         for (merged, parts), kind in product(merges.items(), ("weight", "bias")):
-            if f"{parts[0]}.{kind}" in shapes:
+            if all(f"{part}.{kind}" in shapes for part in parts):
                 by_name = {f"{at}{part}.{kind}": shapes[f"{part}.{kind}"] for part in parts}
                 weights.split(f"{at}{merged}.{kind}", by_name)

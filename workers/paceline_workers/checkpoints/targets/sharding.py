@@ -11,14 +11,14 @@ from typing import TypeVar
 import numpy as np
 
 from paceline_workers.checkpoints.description import Description
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, DeltaNet, Layer, Mlp
+from paceline_workers.checkpoints.stack import TABLES, DeltaNet, Layer, Mlp
 from paceline_workers.checkpoints.targets.config import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored
 from paceline_workers.errors import PacelineError
 
 D = TypeVar("D", bound=Description)
 
-_LAST_MATRIX = re.compile(r"\.(o|out|down)_proj\.weight$")
+_BY_COLUMNS = re.compile(r"\.((o|out|down)_proj\.weight|bias)$")
 
 
 def shard(checkpoint: TargetCheckpoint, rank: int, size: int) -> TargetCheckpoint:
@@ -29,14 +29,14 @@ def shard(checkpoint: TargetCheckpoint, rank: int, size: int) -> TargetCheckpoin
     shapes, stored = smaller.shapes(), {}
     for name, whole in checkpoint.weights.stored.items():
         shape = shapes[name]
-        if name in (EMBEDDING, HEAD):
+        if name in TABLES:
             shape = (shape[0] // size, shape[1])
-        if name.endswith("o_proj.bias") and rank:  # The sum must hold it once.
+        if name.endswith(("o_proj.bias", "down_proj.bias")) and rank:  # The sum must hold it once.
             continue
         if shape == whole.shape:
             stored[name] = whole
             continue
-        axis = -1 if _LAST_MATRIX.search(name) or len(shape) == 1 else -2
+        axis = -1 if _BY_COLUMNS.search(name) or len(shape) == 1 else -2
         length, count = whole.shape[axis], whole.shape[axis] // shape[axis]
         runs = [length]
         if ".linear_attn." in name:
@@ -59,11 +59,11 @@ def _shard_layer(layer: Layer, size: int) -> Layer:
     else:
         mixer = _divide(mixer, size, "num_attention_heads", "num_key_value_heads")
     if isinstance(mlp, Mlp):
-        return Layer(mixer=mixer, mlp=_divide(mlp, size, "intermediate_size"))
-    return Layer(
-        mixer=mixer,
-        mlp=_divide(mlp, size, "moe_intermediate_size", "shared_expert_intermediate_size"),
-    )
+        mlp = _divide(mlp, size, "intermediate_size")
+    else:
+        mlp = _divide(mlp, size, "moe_intermediate_size", "shared_expert_intermediate_size")
+    dense = layer.dense and _divide(layer.dense, size, "intermediate_size")
+    return layer.model_copy(update={"mixer": mixer, "mlp": mlp, "dense": dense})
 
 
 def _divide(part: D, size: int, *keys: str) -> D:

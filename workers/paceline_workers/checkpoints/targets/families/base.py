@@ -9,20 +9,20 @@ from pydantic import NonNegativeInt, PositiveInt
 from paceline_workers.checkpoints.backbone import Backbone
 from paceline_workers.checkpoints.description import parse
 from paceline_workers.checkpoints.gguf_file import GgufFile
-from paceline_workers.checkpoints.rope import read_rope
+from paceline_workers.checkpoints.rope import Rope, read_rope
 from paceline_workers.checkpoints.stack import MLP_PARTS, Attention, DeltaNet, Experts, Layer, Mlp
 from paceline_workers.checkpoints.targets.merged import MERGES, Merges, split_merged
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
 Keys = Mapping[str, Any]
-_LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
 
 class _LayerKeys(Backbone):
     """The keys that say which layer is of which kind."""
 
-    layer_types: tuple[_LayerType, ...] | None = None
+    layer_types: tuple[LayerType, ...] | None = None
     full_attention_interval: PositiveInt = 1
     use_sliding_window: bool = True
     max_window_layers: NonNegativeInt = 0
@@ -31,7 +31,7 @@ class _LayerKeys(Backbone):
     mlp_only_layers: tuple[int, ...] = ()
     decoder_sparse_step: PositiveInt = 1
 
-    def layer_type(self, index: int) -> _LayerType:
+    def layer_type(self, index: int) -> LayerType:
         if self.layer_types:
             return self.layer_types[index]
         if (index + 1) % self.full_attention_interval:
@@ -57,6 +57,12 @@ class Family:
     """The fields of `Attention` that no key gives."""
     experts: ClassVar[Keys | None] = None
     """Likewise for `Experts`. None in a dense family."""
+    aliases: ClassVar[Mapping[str, str]] = {"num_experts": "num_local_experts"}
+    """For a field of `Experts` that config.json lacks, the key that gives it."""
+    sliding_period: int | None = None
+    """Where no key lists the layers' types, all slide but the last of every so many."""
+    scaled_layers: ClassVar[Literal["all", "full", "none"]] = "all"
+    """Which layers `rope_scaling` applies to."""
     end_tokens: ClassVar[tuple[str, ...]] = ()
     """These end a turn, whether or not the checkpoint lists them."""
     mtp: ClassVar[bool] = False
@@ -75,10 +81,25 @@ class Family:
             if (values := getattr(keys, key)) is not None:
                 keys.per_layer(key, values, source)
         layers = range(keys.num_hidden_layers)
-        self.stack = keys.stack([Layer(mixer=self.mixer(i), mlp=self.mlp(i)) for i in layers])
+        self.stack = keys.stack([self.layer(index) for index in layers], **self.stack_fields())
+
+    def stack_fields(self) -> Keys:
+        """Those of `Stack` that set the family apart."""
+        return {}
+
+    def layer_type(self, index: int) -> LayerType:
+        if self.sliding_period and not self.keys.layer_types:
+            return "sliding_attention" if (index + 1) % self.sliding_period else "full_attention"
+        return self.keys.layer_type(index)
+
+    def layer(self, index: int) -> Layer:
+        return Layer(mixer=self.mixer(index), mlp=self.mlp(index))
+
+    def rope(self, layer_type: str) -> Rope:
+        return read_rope(self.config, layer_type, self.source)
 
     def mixer(self, index: int, **particular: Any) -> Attention | DeltaNet:
-        keys, kind = self.keys, self.keys.layer_type(index)
+        keys, kind = self.keys, self.layer_type(index)
         if kind == "linear_attention":
             return parse(DeltaNet, self.config, self.source)
         if kind == "sliding_attention" and not keys.sliding_window:
@@ -87,7 +108,7 @@ class Family:
         return keys.attention(
             self.source,
             num_attention_heads=heads[index] if heads else keys.num_attention_heads,
-            rope=read_rope(self.config, kind, self.source),
+            rope=self.rope(kind),
             sliding_window=keys.sliding_window if kind == "sliding_attention" else None,
             **{**self.attention, **particular},
         )
@@ -95,9 +116,16 @@ class Family:
     def mlp(self, index: int) -> Mlp | Experts:
         if self.experts is None or not self.keys.is_sparse(index):
             return parse(Mlp, self.config, self.source)
-        # Transformers 5 saves the number of experts under this other name.
-        counted = {"num_experts": self.config.get("num_local_experts")}
-        return parse(Experts, {**counted, **self.config, **self.experts}, self.source)
+        return self.mixture(**self.experts)
+
+    def mixture(self, **particular: Any) -> Experts:
+        aliased = {ours: self.config.get(theirs) for ours, theirs in self.aliases.items()}
+        stated = {key: value for key, value in self.config.items() if value is not None}
+        return parse(Experts, aliased | stated | particular, self.source)
+
+    @classmethod
+    def reads(cls, file: GgufFile) -> bool:
+        return file.architecture == cls.gguf_architecture
 
     @classmethod
     def gguf_keys(cls, file: GgufFile, common: Keys, layers: range) -> Keys:
@@ -119,3 +147,10 @@ class Family:
                     stacked = f"{at}.{part}_proj.weight"
                     each = [f"{at}.{expert}.{part}_proj.weight" for expert in experts]
                     weights.stack(each, stacked, shapes[stacked])
+
+
+def add_one_to_norms(weights: Weights) -> None:
+    """Some families store their norms centred on zero, but for those inside a recurrent layer."""
+    for name, stored in weights.stored.items():
+        if name.endswith("norm.weight") and ".linear_attn." not in name:
+            weights.stored[name] = stored.convert(lambda weight: weight + 1)

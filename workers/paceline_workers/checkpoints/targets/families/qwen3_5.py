@@ -10,7 +10,7 @@ from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.gguf_names import inverse, translate
 from paceline_workers.checkpoints.stack import Attention, DeltaNet
-from paceline_workers.checkpoints.targets.families.base import Family, Keys
+from paceline_workers.checkpoints.targets.families.base import Family, Keys, add_one_to_norms
 from paceline_workers.checkpoints.targets.families.qwen import Qwen3
 from paceline_workers.checkpoints.targets.merged import MERGES
 from paceline_workers.checkpoints.weights import Weights
@@ -87,9 +87,7 @@ class Dense(Family):
             logarithm = weights.take(f"{at}.A_log", shapes[f"{at}.decay"])
             weights.stored[f"{at}.conv1d.weight"] = kernel.pick((slice(None), 0), (channels, taps))
             weights.stored[f"{at}.decay"] = logarithm.convert(lambda a_log: -a_log.exp())
-        for name, stored in weights.stored.items():
-            if name.endswith("norm.weight") and ".linear_attn." not in name:  # Zero-centred.
-                weights.stored[name] = stored.convert(lambda weight: weight + 1)
+        add_one_to_norms(weights)
 
     def _separate_gates(self, weights: Weights) -> None:
         """Each head's gate is stored after its query."""
