@@ -103,7 +103,7 @@ def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None, **
     return BlockDrafter(DFlashModel(checkpoint, target, on or backend(), positions, pages))
 
 
-def small_drafter(ref, target, on=None, max_rows=256, matched=False, graphs=True):
+def stepwise_drafter(ref, target, on=None, max_rows=256, matched=False, graphs=True):
     """Unless `matched`, it also drafts the padding ids, which random models do choose."""
     checkpoint = open_drafter(str(ref), target.config)
     checkpoint = match_vocabularies(checkpoint, target.config) if matched else checkpoint

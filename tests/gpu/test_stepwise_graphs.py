@@ -7,7 +7,7 @@ from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.messages import Ask, DraftRequest, Update
 from tests.gpu.device import LONG_IF_INTERPRETED, triton
-from tests.support import TARGETS, small_drafter
+from tests.support import TARGETS, stepwise_drafter
 
 
 @pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen35", marks=LONG_IF_INTERPRETED)])
@@ -18,7 +18,7 @@ def test_graphs_draft_as_plain_passes_do(family, monkeypatch):
     chain, tree = Ask(False, 2, 9, (), 0.8, 3), Ask(True, 3, 2, (), 0, 0)
 
     def rounds(on):
-        engine = DrafterEngine(small_drafter(folder, target, on, matched=True))
+        engine = DrafterEngine(stepwise_drafter(folder, target, on, matched=True))
 
         def drafts(*updates):
             (reply,) = engine.answer([engine.accept(0, DraftRequest(1, [], list(updates)))])

@@ -8,7 +8,7 @@ from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.messages import Ask, DraftRequest, Update
 from paceline_workers.models.target import TargetModel
-from tests.support import STEPWISE, TARGETS, TINY, backend, small_drafter
+from tests.support import STEPWISE, TARGETS, TINY, backend, stepwise_drafter
 
 CHAIN, TREE = Ask(False, 3, 3, (), 0, 0), Ask(True, 32, 2, (), 0, 0)
 _MOE = STEPWISE / "mtp_qwen35moe"
@@ -30,7 +30,7 @@ CASES = {  # The target, the drafter, and the folder of expected values.
 
 def load_case(case, on=None, **options):
     target = open_target(str(CASES[case][0]))
-    return target, small_drafter(CASES[case][1], target, on, **options)
+    return target, stepwise_drafter(CASES[case][1], target, on, **options)
 
 
 class Examination:

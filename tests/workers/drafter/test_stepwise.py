@@ -31,7 +31,7 @@ from tests.support import (
     finish,
     rounds_of,
     run,
-    small_drafter,
+    stepwise_drafter,
     target_engine,
     tokens_of,
     tree,
@@ -81,7 +81,7 @@ def plain_tree(model, tokens, ask):
 @pytest.mark.parametrize("branching", [False, True])
 def test_trees_are_those_of_a_node_by_node_search_after_any_verdict(family, branching):
     target, rng = open_target(str(TARGETS / family)), random.Random(0)
-    engine = DrafterEngine(small_drafter(TARGETS / family, target))
+    engine = DrafterEngine(stepwise_drafter(TARGETS / family, target))
     model, ask = TargetModel(target, backend(), 256, 16), Ask(branching, 10, 99, (), 0, 0)
     texts = {"a": [], "b": []}
     fresh = {"a": TEXT[:40], "b": TEXT[40:45]}
@@ -99,7 +99,7 @@ def test_trees_are_those_of_a_node_by_node_search_after_any_verdict(family, bran
 def test_a_model_that_drafts_for_itself_is_always_right(family, sampling):
     target = open_target(str(TARGETS / family))
     engine = target_engine((), target=target)
-    link = LocalLink(DrafterEngine(small_drafter(TARGETS / family, target)))
+    link = LocalLink(DrafterEngine(stepwise_drafter(TARGETS / family, target)))
     request = Request("a", TEXT, 21, sampling)
     commits = run(engine, request, chain(4), link)
     assert tokens_of(commits) == tokens_of(run(engine, request))
@@ -111,7 +111,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(family, sampling):
 def test_another_model_and_lookup_leave_a_batch_its_text(sampling):
     target = open_target(QWEN)
     engine = target_engine((), target=target, pages=24)
-    drafter = small_drafter(TARGETS / "qwen35" / "hf", target, max_rows=64)
+    drafter = stepwise_drafter(TARGETS / "qwen35" / "hf", target, max_rows=64)
     link = LocalLink(DrafterEngine(drafter, ["lookup"]))
     requests = [Request(str(n), TEXT[n : 30 + 9 * n] * 2, 20, sampling) for n in range(4)]
     for request, plan in zip(requests, [chain(3), tree(40), tree(5), chain(30)], strict=True):
@@ -124,7 +124,7 @@ def test_another_model_and_lookup_leave_a_batch_its_text(sampling):
 
 
 def test_a_batch_shares_its_passes_and_a_chain_reruns_nothing():
-    drafter, ask = small_drafter(QWEN, open_target(QWEN)), Ask(False, 4, 99, (), 0, 0)
+    drafter, ask = stepwise_drafter(QWEN, open_target(QWEN)), Ask(False, 4, 99, (), 0, 0)
     engine, rows = DrafterEngine(drafter), count_rows(drafter)
     drafts = ask_all(engine, [Update(key, TEXT[:5], 4, ask) for key in "abc"]).drafts
     assert rows == [15, 3, 3, 3]
@@ -135,7 +135,7 @@ def test_a_batch_shares_its_passes_and_a_chain_reruns_nothing():
 
 def test_a_pass_is_run_only_if_it_saves_more_than_it_takes():
     def passes(rate):
-        drafter = small_drafter(QWEN, open_target(QWEN))
+        drafter = stepwise_drafter(QWEN, open_target(QWEN))
         drafter._seconds[1], rows = 1000.0, count_rows(drafter)
         ask_all(
             DrafterEngine(drafter), [Update("a", [1], 0, Ask(0, 3, 9, (0.0,) * 3, 0, 0, 0, rate))]
@@ -147,7 +147,7 @@ def test_a_pass_is_run_only_if_it_saves_more_than_it_takes():
 
 
 def test_what_lookup_guesses_is_scored_in_one_pass():
-    drafter = small_drafter(QWEN, open_target(QWEN))
+    drafter = stepwise_drafter(QWEN, open_target(QWEN))
     engine, rows = DrafterEngine(drafter, ["lookup"]), count_rows(drafter)
     reply = ask_all(engine, [Update("a", TEXT[:20] * 2, 39, Ask(False, 6, 99, (), 0, 0))])
     assert (reply.drafts["a"].tokens, rows) == (TEXT[:6], [39, 6])
@@ -155,7 +155,10 @@ def test_what_lookup_guesses_is_scored_in_one_pass():
 
 def test_a_prefix_hit_spares_the_drafter_too_but_not_across_salts():
     target = open_target(QWEN)
-    engine, drafter = target_engine((), target=target, max_cached=64), small_drafter(QWEN, target)
+    engine, drafter = (
+        target_engine((), target=target, max_cached=64),
+        stepwise_drafter(QWEN, target),
+    )
     link, rows, work = LocalLink(DrafterEngine(drafter)), count_rows(drafter), []
     for salt in ("", "", "other"):
         commits = run(engine, Request("a", TEXT, 6, cache_salt=salt), chain(4), link)
@@ -170,7 +173,7 @@ def test_a_new_drafter_catches_up_in_pieces():
     engine.add(Request("a", TEXT * 5, 12), chain(3))
     while engine.sequences["a"].generated < 3:
         engine.step()
-    drafter = small_drafter(QWEN, target, max_rows=512)
+    drafter = stepwise_drafter(QWEN, target, max_rows=512)
     rows = count_rows(drafter)
     engine.attach("a", LocalLink(DrafterEngine(drafter)))
     assert [each.accepted for each in rounds_of(finish(engine)["a"])] == [3, 3, 0]
@@ -183,7 +186,9 @@ def test_a_stream_moves_from_a_split_drafter_to_another():
         target_engine((), target=target),
         Request("a", TEXT, 21, Sampling(0.9, seed=1)),
     )
-    servers = [DraftServer(DrafterEngine(small_drafter(QWEN, target)), "127.0.0.1") for _ in "12"]
+    servers = [
+        DraftServer(DrafterEngine(stepwise_drafter(QWEN, target)), "127.0.0.1") for _ in "12"
+    ]
     try:
         first, second = (SocketLink(server.lease("target"), 5) for server in servers)
         engine.add(request, chain(4), first)
@@ -227,7 +232,7 @@ def test_an_added_token_with_other_text_is_never_drafted(tmp_path):
         changed.append(token["id"])
 
     target = open_target(QWEN)
-    drafter = small_drafter(retokenized(tmp_path, rename), target, matched=True)
+    drafter = stepwise_drafter(retokenized(tmp_path, rename), target, matched=True)
     assert changed[0] not in drafter.model.token_ids
     request = Request("a", [*TEXT, *changed], 12)
     commits = run(

@@ -47,10 +47,10 @@ class DevicePasses(Passes):
         return self._states
 
     def _score(self, states: Tensor, scored: Sequence[Scored]) -> Result:
-        ranked = self._rank(scored, power_of_two(len(scored)))
-        tokens, chances, picked = (x[: len(scored)] for x in ranked)
-        downloads, picked = (Download(tokens), Download(chances)), picked.clone()
-        return Result(list(map(Guesses, *(each.result().tolist() for each in downloads))), picked)
+        ranked, picked = (x[: len(scored)] for x in self._rank(scored, power_of_two(len(scored))))
+        download, picked = Download(ranked), picked.clone()
+        tokens, chances = download.result().unbind(1)
+        return Result(list(map(Guesses, tokens.int().tolist(), chances.tolist())), picked)
 
     def _step(
         self,
@@ -101,4 +101,5 @@ class DevicePasses(Passes):
     def _rank_loaded(self, count: int) -> Sequence[Tensor]:
         picked = self._states.index_select(0, self._inputs[:count])
         noise = self._inputs[count : count * (1 + NOISE_WORDS)].view(count, NOISE_WORDS)
-        return *self._ranking.top(self.model.logits(picked), noise, MIN_GUESSES), picked
+        tokens, chances = self._ranking.top(self.model.logits(picked), noise, MIN_GUESSES)
+        return torch.stack([tokens.double(), chances], dim=1), picked  # One copy, so one wait.
