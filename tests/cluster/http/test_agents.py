@@ -50,6 +50,30 @@ def test_a_full_context_has_the_code_and_the_words_that_clients_know(server, rou
     )
 
 
+def test_a_past_call_that_was_cut_short_does_not_spoil_the_conversation(server):
+    function = {"name": "weather", "arguments": '{"city": "Os'}
+    messages = [
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": function}]},
+        {"role": "tool", "tool_call_id": "c", "content": "Cold"},
+    ]
+    items = [
+        {"type": "function_call", "call_id": "c", **function},
+        {"type": "function_call_output", "call_id": "c", "output": "Cold"},
+    ]
+    for route, body in (
+        ("chat/completions", {"messages": HELLO + messages, "max_tokens": 1}),
+        ("responses", asking("responses", HELLO + items)),
+    ):
+        assert server.http.post(f"/v1/{route}", json=body).status_code == 200
+
+
+@pytest.mark.parametrize("display", ["updates", "titles"])
+def test_each_way_to_display_thinking_is_known(server, display):
+    body = asking("messages", "Hi") | {"thinking": {"type": "adaptive", "display": display}}
+    response = server.http.post("/v1/messages", json=body)
+    assert (response.status_code, response.headers.get("X-Paceline-Skipped")) == (200, None)
+
+
 def test_a_model_has_several_names(server):
     assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["m", "alias"]
     assert server.http.get("/v1/models/alias").json()["id"] == "alias"
