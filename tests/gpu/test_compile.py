@@ -55,3 +55,9 @@ def test_whole_steps_keep_to_their_launches_and_bytes():
 def test_other_cards(architecture):
     rows = rehearse(f"--short --steps plain sampled --models 8b 27b --architectures {architecture}")
     assert "matmul_kernel" in compiled(rows)
+
+
+@pytest.mark.long
+def test_sinks_expert_biases_and_heads_of_512():
+    rows = rehearse("--short --steps plain tree prompt --models gemma-4 gpt-oss --architectures 86")
+    assert {"attend_kernel", "rotate_kernel", "route_kernel", "matmul_kernel"} <= compiled(rows)

@@ -58,6 +58,8 @@ class Synthetic(Models):
 
     @property
     def _form(self) -> str:
+        if "quantization_config" in self.pair.keys:
+            return "MXFP4"
         return "Q4_K_M" if self.pair.q4_k_m else "BF16"
 
 

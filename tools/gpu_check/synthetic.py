@@ -6,7 +6,7 @@ from typing import Any, Literal
 from paceline_workers.checkpoints.drafters import BlockConfig
 from paceline_workers.checkpoints.drafters.eagle3 import Eagle3Config
 from paceline_workers.checkpoints.drafters.heads import Markov
-from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Experts, Layer, Mlp
+from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Attention, Experts, Layer, Mlp
 from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
 from paceline_workers.checkpoints.weights import Shapes
@@ -66,15 +66,16 @@ class Pair:
     def drafter(self) -> BlockConfig:
         stack = self.target.stack
         sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-        plain = stack.attentions[0].rope.model_copy(update={"partial_rotary_factor": 1})
-        changes = {"causal": False, "gate": None, "rope": plain, **({} if self.toy else sizes)}
+        first = stack.attentions[0]
+        plain = first.rope.model_copy(update={"partial_rotary_factor": 1})
+        sizes = first.model_dump(include=set(sizes)) if self.toy else sizes
         mlp = stack.layers[0].mlp
         if isinstance(mlp, Experts):
             mlp = Mlp(intermediate_size=3 * stack.hidden_size)
-        layer = Layer(mixer=stack.attentions[0].model_copy(update=changes), mlp=mlp)
+        layer = Layer(mixer=Attention(**sizes, rope=plain, qk_norm=True, causal=False), mlp=mlp)
         head = Markov(markov_rank=16 if self.toy else 256, enable_confidence_head=True)
         return BlockConfig(
-            stack=stack.model_copy(update={"layers": (layer,) * len(self.taps)}),
+            stack=stack.with_plain_layers((layer,) * len(self.taps)),
             taps=self.taps,
             block_size=16,
             first_row=1,

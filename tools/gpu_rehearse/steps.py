@@ -40,6 +40,8 @@ MODELS = {
     "27b-deterministic": Model(Pair("Qwen3.6-27B", q4_k_m=True), deterministic=True),
     "27b-mtp": Model(Pair("Qwen3.6-27B", q4_k_m=True, kind="MTP")),
     "35b-a3b": Model(Pair("Qwen3.6-35B-A3B", q4_k_m=True)),
+    "gemma-4": Model(Pair("gemma-4-26B-A4B", q4_k_m=True)),
+    "gpt-oss": Model(Pair("gpt-oss-20b")),
 }
 BATCHES = {
     "plain": Batch(),
@@ -87,7 +89,8 @@ def rehearse(
     model: Model, architecture: int, names: Collection[str], whole: bool = True
 ) -> list[Step]:
     """The warm-up runs on a few layers, which have every kernel. So do steps, unless `whole`."""
-    few = model._replace(pair=replace(model.pair, layers=4 if model.pair.q4_k_m else 1))
+    alike = len(set(model.pair.target.stack.layers)) == 1
+    few = model._replace(pair=replace(model.pair, layers=1 if alike else 4))
     if not whole or "warm-up" not in names:
         return _rehearse(model if whole else few, architecture, names)
     warm_up, *short = _rehearse(few, architecture, names)

@@ -87,6 +87,15 @@ PAIRS = (
     _qwen("Qwen3.6-27B", "z-lab/{}-DFlash"),
     _qwen("Qwen3.6-35B-A3B", "z-lab/{}-DFlash"),
     _qwen("Qwen3.8-27B", "z-lab/{}-DFlash2"),
+    _qwen("Qwen3-Coder-Next", "z-lab/{}-DFlash"),
+    *(
+        Pair(f"{owner}/{name}", f"z-lab/{name}-DFlash")
+        for owner, names in (
+            ("openai", ("gpt-oss-20b", "gpt-oss-120b")),
+            ("google", ("gemma-4-26B-A4B-it", "gemma-4-31B-it")),
+        )
+        for name in names
+    ),
     Pair(
         "meta-llama/Llama-3.1-8B-Instruct",
         "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
@@ -101,9 +110,9 @@ _SIZE = re.compile(_WORD.format(r"\d+(\.\d+)?[bm]"), re.I)
 # What the name of a copy adds: the publisher, the format, the precision.
 _PACKAGING = re.compile(
     _WORD.format(
-        r"meta|huggingfacetb|poolside|unsloth|my|local|copy|model|hf|json|gguf|mtp|128k|"
-        r"[it]?q\d(_[01kmslxn]+)*|ud|i1|imat(rix)?|(b?f|(nv|mx)?fp|int)\d+|w\da\d+|\dbits?|"
-        r"awq|gptq|quantized|dynamic|static|block|pertensor"
+        r"meta|huggingfacetb|poolside|openai|google|unsloth|my|local|copy|model|hf|json|gguf|"
+        r"mtp|128k|[it]?q\d(_[01kmslxn]+)*|ud|i1|imat(rix)?|(b?f|(nv|mx)?fp|int)\d+|w\da\d+|\dbits?|"
+        r"awq|gptq|qat|quantized|dynamic|static|block|pertensor"
     )
 )
 

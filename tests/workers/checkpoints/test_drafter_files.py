@@ -180,7 +180,7 @@ def masks(config):
             r"emb_dim is 9.*w1 has shape \[16, 88\]",
         ),
         (LUCEBOX, {f"{LUCE}.dspark.enabled": 1}, {}, "dspark.enabled is 1.*markov.w1 is absent"),
-        (LUCEBOX, {"general.architecture": "gemma4-dflash-draft"}, {}, "gemma4-dflash-draft"),
+        (LUCEBOX, {"general.architecture": "other-dflash-draft"}, {}, "other-dflash-draft"),
     ],
 )
 def test_refusals(tmp_path, source, config, tensors, message):

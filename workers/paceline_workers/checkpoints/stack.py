@@ -220,6 +220,11 @@ class Stack(Description):
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
+    def with_plain_layers(self, layers: tuple[Layer, ...]) -> "Stack":
+        """For a drafter: the same sizes, and none of the arithmetic that sets a family apart."""
+        sizes = self.model_dump(include={"hidden_size", "max_position_embeddings", "rms_norm_eps"})
+        return Stack(**sizes, layers=layers)
+
     def shapes(self) -> Shapes:
         """The tensors of the layers and of the final norm."""
         shapes: Shapes = {FINAL_NORM: (self.hidden_size,)}

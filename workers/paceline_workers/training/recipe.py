@@ -103,13 +103,12 @@ def drafter_config(target: TargetConfig, recipe: Recipe, mask_token_id: int) -> 
         "domino": Domino(gru_hidden_dim=2 * rank, emb_dim=rank),
     }
     return BlockConfig(
-        stack=stack.model_copy(
-            update={"layers": (Layer(mixer=attention, mlp=mlp),) * recipe.layers}
-        ),
+        stack=stack.with_plain_layers((Layer(mixer=attention, mlp=mlp),) * recipe.layers),
         taps=taps_for(target),
         block_size=recipe.block_size,
         first_row=0,
         mask_token_id=mask_token_id,
+        input_embedding_scale=stack.embedding_scale,
         num_target_layers=len(stack.layers),
         vocab_size=target.vocab_size,
         head=heads.get(recipe.head),

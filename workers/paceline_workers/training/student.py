@@ -78,7 +78,7 @@ class Student(nn.Module):
         feature_scale: Tensor,
     ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._softcap = config, target.config.stack.final_logit_softcapping
         stack, drafted = config.stack, len(token_ids)
         width, attention = stack.hidden_size, stack.attentions[0]
         columns = torch.full((target.config.vocab_size,), drafted)
@@ -125,7 +125,7 @@ class Student(nn.Module):
 
         tokens = previous.clone()
         tokens[:, 1:] = self.config.mask_token_id
-        x = self.embedding[tokens.flatten()]
+        x = self.embedding[tokens.flatten()] * self.config.input_embedding_scale
         for layer in self.layers:
             x = layer(x, context, self.angles[every], visible)
         hidden = self.norm(x).view(blocks, rows, -1)
@@ -136,7 +136,8 @@ class Student(nn.Module):
         """The target's logits over the draft vocabulary, from the last tap."""
         final = features[:, -len(self.teacher_norm) :].float()
         eps = self.config.stack.rms_norm_eps
-        return functional.rms_norm(final, final.shape[1:], self.teacher_norm, eps) @ self.head.T
+        logits = functional.rms_norm(final, final.shape[1:], self.teacher_norm, eps) @ self.head.T
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
     def matrices(self) -> list[nn.Parameter]:
         """The hidden-to-hidden weights, which suit Muon."""

@@ -22,6 +22,7 @@ from paceline_workers.checkpoints.gguf_names import holds_drafter
 from paceline_workers.checkpoints.hub import locate
 from paceline_workers.checkpoints.lineage import folder_format
 from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.stack import EMBEDDING
 from paceline_workers.checkpoints.targets import TargetConfig, open_target
 from paceline_workers.errors import PacelineError
 
@@ -110,7 +111,14 @@ def _kind(path: Path) -> Literal["block", "EAGLE-3", "MTP"] | None:
 def _paired(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> BlockCheckpoint:
     check_drafter(checkpoint, target)
     if target:
-        known = {"vocab_size": target.vocab_size, "num_target_layers": len(target.stack.layers)}
+        known: dict[str, float] = {
+            "vocab_size": target.vocab_size,
+            "num_target_layers": len(target.stack.layers),
+        }
+        # z-lab trains through the target's own module, which in Gemma scales. speculators copies.
+        borrows = EMBEDDING not in checkpoint.weights and checkpoint.format != "speculators"
+        if borrows and "input_embedding_scale" not in checkpoint.config.model_fields_set:
+            known["input_embedding_scale"] = target.stack.embedding_scale
         checkpoint = replace(checkpoint, config=checkpoint.config.model_copy(update=known))
     return checkpoint
 

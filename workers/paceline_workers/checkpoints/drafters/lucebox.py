@@ -17,7 +17,7 @@ from paceline_workers.checkpoints.targets import TargetConfig
 from paceline_workers.checkpoints.weights import Weights
 from paceline_workers.errors import PacelineError
 
-ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft")
+ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
 _LAGUNA_WINDOW = 2048  # What Lucebox itself assumes.
 
 DOMINO_TENSORS = {
@@ -78,6 +78,7 @@ def read(file: GgufFile, target: TargetConfig | None, overrides: Overrides) -> B
         "first_row": 1,
         "mask_token_id": file.get("dflash.mask_token_id", int, None),
         "vocab_size": file.get("vocab_size", int, None),
+        "final_logit_softcapping": file.get("final_logit_softcapping", float, None),
         "head": head_in(weights, width, learned_start=True),
         "tap_norms": "aux_hidden_norms.weight" in weights,
         "context_norm": laguna or file.get("dflash.context_kv_layer_norm", bool, False),
