@@ -60,8 +60,8 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(read_target_config(Path(folder)))
 
 
-def matcher_for(tokenizer, name, must_call, shape=None, reasoning="maybe", **options):
-    reading = Reading(reasoning, TOOLS, *FAMILIES[name].syntaxes, **options)
+def matcher_for(tokenizer, name, must_call, shape=None, reasoning="maybe", tools=TOOLS, **options):
+    reading = Reading(reasoning, tools, *FAMILIES[name].syntaxes, **options)
     grammar = asyncio.run(build.reply_grammar(tokenizer, shape, reading, must_call))
     matcher = LLMatcher(tokenizer.for_grammars, grammar, log_level=0)
     assert not matcher.get_error()
@@ -81,7 +81,7 @@ def test_a_model_may_call_in_its_own_way_and_only_within_the_schema(tokenizer, n
     assert allows(matcher, tokenizer, family.reply)
     for right, wrong in (("write", "read"), ("20", "-2"), ("7", "8"), ("mode", "made")):
         assert not allows(matcher, tokenizer, reply.replace(right, wrong))
-    talk = "So.".join(family.thought) + "".join(family.syntaxes[1].answers[:1]) + "No."
+    talk = "So.".join(family.thought) + family.syntaxes[1].answer + "No."
     assert allows(matcher, tokenizer, talk) != must_call
 
 
@@ -90,6 +90,28 @@ def test_a_call_without_its_opening_tag_is_held_to_the_schema(tokenizer):
     text = FAMILIES["qwen3-coder"].reply.replace("<tool_call>\n", "")
     assert allows(matcher, tokenizer, text)
     assert not allows(matcher, tokenizer, text.replace("7", "8"))
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        {"type": "string", "format": "uri", "x-note": 1},
+        {"type": "string", "pattern": "^(?!x)", "maxLength": 2**53},
+        {"type": "string", "minLength": 1, "maxLength": 2**31},
+        {"type": "string", "minLength": 8, "maxLength": 500},
+        {"oneOf": [{"type": "string"}, {"type": "integer"}]},
+        {"type": "text", "required": True},
+        {},
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("tokenizer", ["tokens"], indirect=True)
+def test_a_loose_tool_keeps_the_syntax_whatever_its_schema(tokenizer, name, text):
+    properties = WRITE["parameters"]["properties"] | {"text": text}
+    tools = {"write": Function(name="write", parameters={"properties": properties})}
+    matcher, _ = matcher_for(tokenizer, name, True, tools=tools)
+    assert allows(matcher, tokenizer, FAMILIES[name].reply)
 
 
 def test_a_format_follows_the_header_of_the_answer(tokenizer):

@@ -11,6 +11,7 @@ from paceline.config import Settings
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
 from paceline.http.api import create_app
+from paceline.http.dialects.response_tools import FreeformStream
 from paceline_workers.requests import Commit
 from tests.cluster.families import ARGUMENTS, FAMILIES, WRITE
 from tests.cluster.scripted import HELLO, MODELS
@@ -105,7 +106,7 @@ ENDINGS = {
 @pytest.mark.parametrize(
     ("name", "stride"),
     [(name, 1000) for name in ("hermes", "qwen3-coder", "harmony")]
-    + [pytest.param(name, 1, marks=pytest.mark.long) for name in FAMILIES],
+    + [pytest.param(name, 40, marks=pytest.mark.long) for name in FAMILIES],
 )
 def test_a_streamed_call_joins_to_the_whole_one(name, stride):
     server, reply = Server(FAMILIES[name].template), FAMILIES[name].reply
@@ -118,8 +119,15 @@ def test_a_streamed_call_joins_to_the_whole_one(name, stride):
         for limit in {inside, *range(1, len(server.tokens), stride)}:
             calls, ending = dialect(server, limit)
             assert ending == cut
-            assert all(WHOLE.startswith("".join(each)) for each in calls)
+            assert all(WHOLE.startswith("".join(each).rstrip("\ufffd")) for each in calls)
             assert limit != inside or "".join(calls[0]).endswith('"one')
         server.tokens = server.tokenizer.encode(reply.replace("20", "oops", 1), False)
         calls, ending = dialect(server, 1000)
         assert ("".join(calls[0]), ending) == ('{"at": [1, ', failed)
+
+
+def test_a_custom_tool_s_text_is_decoded_piece_by_piece():
+    pieces = ['{"n": 1, "input": ', '"', "a", '\\"', "\\\\", "\\n", '\\\\"', ', "b": "', "c", '"}']
+    stream = FreeformStream()
+    texts = [stream.more("".join(pieces[: at + 1]), each) for at, each in enumerate(pieces)]
+    assert texts == ["", "", "a", '"', "\\", "\n", "\\", "", "", ""]

@@ -16,6 +16,9 @@ from paceline.frontend.reply.values import BARE_KEY, dumped
 from paceline.frontend.request.fields import Json
 
 MAX_VALUES, MAX_DEPTH = 256, 8
+MAX_MIN_LENGTH = 16
+"""From about 64, llguidance runs out of room to keep a closer out of such a string."""
+_LONG = 2**20
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
@@ -38,13 +41,16 @@ class RawArguments:
         schema = self._plain(self._schema)
         if not (pairs := self._syntax.pairs):
             return self._object(schema, 0)
-        items = self._members(schema, SLOTS["{key}"], lambda k, v: self._pair(pairs, k, v))
-        listed = " ".join(item if needed else f"({item})?" for item, needed in items)
+        if schema in ({"type": "object"}, {"type": "object", "additionalProperties": True}):
+            listed = f"{self._pair(pairs, {})}*"
+        else:
+            items = self._members(schema, SLOTS["{key}"], lambda k, v: self._pair(pairs, v, key=k))
+            listed = " ".join(item if needed else f"{item}?" for item, needed in items)
         return f"{listed} {self._lark.form(pairs.end)}"
 
-    def _pair(self, pairs: Pairs, key: str, schema: Any) -> str:
+    def _pair(self, pairs: Pairs, schema: Any, **key: str) -> str:
         """A line break beside a value is not part of it, so it must be there."""
-        before = self._lark.form(pairs.key.rstrip(), key=key) + ' "\\n"' * pairs.key.endswith("\n")
+        before = self._lark.form(pairs.key.rstrip(), **key) + ' "\\n"' * pairs.key.endswith("\n")
         closer = pairs.after_value.rstrip()
         values = []
         for each in self._choices(schema, 0):
@@ -102,8 +108,9 @@ class RawArguments:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         free = "properties" not in schema and schema.get("additionalProperties") is not False
         writable = all(key and key == key.strip() and keys.fullmatch(key) for key in properties)
-        if free or not (writable and schema.keys() <= _OBJECT and {*required} <= properties.keys()):
+        if free or not writable or {*required} - properties.keys():
             raise NeedsJson
+        self._only(schema, _OBJECT)
         names = sorted(properties, key=str.lower) if self._syntax.quote else properties
         return [(pair(key, properties[key]), key in required) for key in names]
 
@@ -119,25 +126,30 @@ class RawArguments:
             return [one for each in schema["anyOf"] for one in self._choices(each, depth + 1)]
         if "enum" in schema or "const" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
-            if not values or (self._strict and len(schema.keys() - {"type"}) > 1):
+            if not values:
                 raise NeedsJson
+            self._only(schema, {"type", "const" if "const" in schema else "enum"})
             return [{"const": value} for value in values]
         if isinstance(types := schema.get("type"), list):
             return [schema | {"type": each} for each in types]
-        if schema and not types:
-            raise NeedsJson
+        if not types:
+            self._only(schema, set())
         return [schema]
+
+    def _only(self, schema: Json, enforced: set[str]) -> None:
+        if self._strict and schema.keys() - enforced:
+            raise NeedsJson
 
     def _string(self, schema: Json, closer: str) -> str:
         limits = [ANY_TEXT]
         if {"minLength", "maxLength"} & schema.keys():
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            limits.append(f"/(?s:.{{{least},{most}}})/".replace(".0", ""))
+            least, most = schema.get("minLength", 0), min(schema.get("maxLength", _LONG), _LONG)
+            if least > min(most, MAX_MIN_LENGTH):
+                raise NeedsJson
+            limits.append(f"/(?s:.{{{least:.0f},{most:.0f}}})/")
         if pattern := _whole_pattern(schema.get("pattern")):
             limits.append(f"/{pattern}/")
-        known = {"type", "minLength", "maxLength", *(["pattern"] if pattern else [])}
-        if self._strict and schema.keys() - known:
-            raise NeedsJson
+        self._only(schema, {"type", "minLength", "maxLength", *(["pattern"] if pattern else [])})
         ends = (closer, *filter(None, [self._syntax.call_after_value]))
         holding = "|".join(r"\s*".join(map(_escaped, end.split())) for end in ends)
         text = " & ".join([*limits, f"~/(?s:.*({holding}).*)/"])
@@ -149,7 +161,7 @@ class RawArguments:
         tag = self._lark.tag(closer.strip())
         if tag.startswith("<"):
             return f"{self._lark.rule(f'{text} {gap}', 'TEXT')} {tag}"
-        return self._lark.rule(f"{text} {gap} {tag}", "TEXT")
+        return self._lark.rule(f"{text} {gap} {tag}", options="[lazy]")
 
     def _json(self, schema: Any) -> str:
         if not isinstance(schema, dict):

@@ -59,7 +59,7 @@ def _start(
     thinking, thought, answer = reading.thinking, "", ""
     if reading.reasoning != "no":
         thought = f"{lark.text_until(thinking.closer)} {lark.form(thinking.turn) or _LINE_BREAKS}"
-        answer = lark.form("".join(thinking.answers[:1]))
+        answer = lark.form(thinking.answer)
     if reading.reasoning == "maybe":
         thought = f"({lark.form(thinking.opener)} {thought})?"
     calls = CallGrammar(lark, reading, schemas)

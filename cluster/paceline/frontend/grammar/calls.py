@@ -1,6 +1,7 @@
 """The grammar of tool calls, in the model's own syntax."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping
 
 from paceline.frontend.grammar.arguments import NeedsJson, RawArguments
@@ -45,12 +46,18 @@ class CallGrammar:
 
     def _call(self, written: str) -> str:
         """`written` is how much of its head has come already."""
-        calls = [
-            f"{self._lark.form(head.removeprefix(written), name=name)} {body}"
-            for name, (syntax, body) in self._bodies.items()
-            for head in syntax.heads or syntax.loose_heads
-        ]
-        return self._lark.rule(either(calls))
+        lark, calls = self._lark, defaultdict[str, list[str]](list)
+        for name, (syntax, body) in self._bodies.items():
+            ends = defaultdict[str, list[str]](list)
+            for head in syntax.heads or syntax.loose_heads:
+                start, slot, end = head.removeprefix(written).partition("{name}")
+                ends[start].append(lark.form(end) or '""')
+            for start, each in ends.items():
+                calls[start].append(
+                    f"{literal(name) * bool(slot)} {lark.rule(either(each))} {body}"
+                )
+        # Grouped by how they start, as the parser allows only so many ways on from one place.
+        return lark.rule(either([f"{lark.form(s)} {either(each)}" for s, each in calls.items()]))
 
     def _body(self, name: str, schema: Json, strict: bool) -> tuple[CallSyntax, str]:
         """All that follows the head. If tags cannot keep to the schema, JSON does."""

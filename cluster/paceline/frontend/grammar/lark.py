@@ -11,7 +11,8 @@ ANY_TEXT = "/(?s:.*)/"
 # With free whitespace a small model can write nothing else, and the grammar can force little.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Templates of one family differ in their line breaks, and in the space before a list.
-_PIECE = re.compile(rf"({TAG.pattern[1:-1]}|{{id}}|\n| (?=\[))")
+_PIECE = re.compile(rf"({TAG.pattern[1:-1]}|{{id}}|{{key}}|\n| (?=\[))")
+_SLOTS = {"{id}": "/[a-zA-Z0-9]{9}/", "{key}": "/[a-zA-Z0-9_.-]{1,64}/"}
 
 
 def literal(text: str) -> str:
@@ -33,15 +34,18 @@ class Lark:
         self.tokenizer = tokenizer
         self.rules: list[str] = []
         self.parts: dict[str, Json] = {}
+        self._names: dict[str, str] = {}
 
     def rule(self, body: str, name: str = "rule", options: str = "") -> str:
-        """With a name in capitals, it is one lexeme."""
-        name += str(len(self.rules))
-        self.rules.append(f"{name}{options}: {body}")
-        return name
+        """With a name in capitals, it is one lexeme. Tools share what they have in common."""
+        if (key := f"{name}{options}: {body}") not in self._names:
+            self._names[key] = f"{name}{len(self.rules)}"
+            self.rules.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
 
     def part(self, grammar: Json) -> str:
-        self.parts[name := f"part{len(self.parts)}"] = grammar
+        name = self._names.setdefault(json.dumps(grammar), f"part{len(self.parts)}")
+        self.parts[name] = grammar
         return f"@{name}"
 
     def tag(self, text: str) -> str:
@@ -53,11 +57,11 @@ class Lark:
 
     def form(self, form: str, **words: str) -> str:
         def piece(text: str) -> str:
-            if text == "{id}":
-                return "/[a-zA-Z0-9]{9}/"
+            if text in _SLOTS:
+                return literal(words[text[1:-1]]) if text[1:-1] in words else _SLOTS[text]
             if text in ("\n", " "):
                 return f"{literal(text)}?"
-            return self.tag(text) if TAG.fullmatch(text) else literal(text.format(**words))
+            return self.tag(text) if TAG.fullmatch(text) else literal(text)
 
         return " ".join(map(piece, filter(None, _PIECE.split(form))))
 

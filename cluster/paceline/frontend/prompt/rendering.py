@@ -34,7 +34,7 @@ def template_inputs(chat: Chat, template: Template) -> tuple[list[Json], Json]:
     if system := list(takewhile(lambda each: each["role"] == "system", messages)):
         messages[: len(system)] = [merged(system)]  # Many templates allow only one.
     repairs = _needed(messages, template, chat.add_generation_prompt, variables)
-    return list(map(template.spelt, _repaired(messages, repairs))), variables
+    return list(map(template.spelling.spell, _repaired(messages, repairs))), variables
 
 
 def _plain(message: Message) -> Json:
@@ -64,7 +64,7 @@ def _needed(messages: list[Json], template: Template, reply: bool, variables: Js
 
     What a template takes depends on the whole order of a chat, so this is tried on its outline.
     """
-    outline, keeps = template.keeper(messages, reply, variables)
+    outline, keeps = template.outline(messages, reply, variables)
     repairs = list(REPAIRS)
     if keeps(outline) or not keeps(sound := _repaired(outline, repairs)):
         return []

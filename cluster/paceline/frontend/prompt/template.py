@@ -32,7 +32,7 @@ class _Spelling(NamedTuple):
     blank: str | None = ""
     """The content, if it says nothing."""
 
-    def __call__(self, message: Json) -> Json:
+    def spell(self, message: Json) -> Json:
         if "tool_calls" not in message:
             return message
         if self.encodes:
@@ -43,10 +43,10 @@ class _Spelling(NamedTuple):
 class Template:
     def __init__(self, source: str, render: Render) -> None:
         self._render = render
-        shown = (t for t in THINKINGS if set(TAG.findall(t.closer + t.turn)) <= _tags_in(source))
+        shown = (t for t in THINKINGS if _tags_in(t.closer + t.turn) <= _tags_in(source))
         self.thinking = next(shown, None)
         found = min(self._probe_calls(), key=lambda each: each[0], default=None)
-        _, self.calls, self.spelt = found or (0, _described(source), _Spelling())
+        _, self.calls, self.spelling = found or (0, _described(source), _Spelling())
         """`calls` is None if the template has no syntax that we know."""
         self._lists_tools = _NAME in self._try([_QUESTION], True, {"tools": [_TOOL]})
 
@@ -58,11 +58,14 @@ class Template:
         return _tags_in(" ".join(forms))
 
     def takes(self, tools: list[Json], variables: Json) -> bool:
+        """Whether it shows tools, and can render these."""
         return self._lists_tools and bool(
             self._try([_QUESTION], True, variables | {"tools": tools})
         )
 
-    def keeper(self, messages: list[Json], reply: bool, variables: Json) -> "Keeper":
+    def outline(
+        self, messages: list[Json], reply: bool, variables: Json
+    ) -> tuple[list[Json], Callable[[list[Json]], bool]]:
         """The messages with a short mark for each text, and a test of whether all are rendered."""
         numbers = itertools.count(2)
         marks = {_NAME} if "tools" in variables else set()
@@ -73,17 +76,18 @@ class Template:
             return text
 
         def marked(message: Json) -> Json:
-            if message["content"].strip() or (message is messages[-1] and not reply):
+            continued = message is messages[-1] and not reply
+            if message["content"].strip() or continued:
                 message = message | {"content": mark()}
             return with_arguments(
                 message, lambda a: mark() if isinstance(a, str) else {_KEY: mark()}
             )
 
         def keeps(outline: list[Json]) -> bool:
-            text = self._try(list(map(self.spelt, outline)), reply, variables)
+            text = self._try(list(map(self.spelling.spell, outline)), reply, variables)
             return bool(text) and marks <= set(_MARK.findall(text))
 
-        return Keeper(list(map(marked, messages)), keeps)
+        return list(map(marked, messages)), keeps
 
     def reasoning_after(self, prompt: str, begun: str) -> Literal["no", "maybe", "open"]:
         """`begun` is the start of the reply, if the prompt ends with one."""
@@ -106,17 +110,12 @@ class Template:
         call = {"id": _ID, "type": "function", "function": function}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "tool_call_id": _ID, "content": "Done"}
-        for spelt in itertools.starmap(_Spelling, itertools.product((False, True), ("", None))):
-            text = self._try([_QUESTION, spelt(calling), result], True, {"tools": [_TOOL]})
+        for spelling in itertools.starmap(_Spelling, itertools.product((False, True), ("", None))):
+            text = self._try([_QUESTION, spelling.spell(calling), result], True, {"tools": [_TOOL]})
             squeezed = "".join(text.split())
             for syntax in CALL_SYNTAXES.values():
                 if any(start in squeezed for start in _starts_of_probe(syntax)):
-                    yield len(squeezed), syntax, spelt
-
-
-class Keeper(NamedTuple):
-    outline: list[Json]
-    keeps: Callable[[list[Json]], bool]
+                    yield len(squeezed), syntax, spelling
 
 
 def _tags_in(source: str) -> set[str]:

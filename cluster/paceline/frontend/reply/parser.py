@@ -105,7 +105,7 @@ class ReplyParser:
         if not (yield from call.read(before)):
             return False
         self.broken_calls += not call.whole
-        self.done = self._reading.one_call and call.whole
+        self.done = self._reading.one_call
         return True
 
     def _open(self, name: str) -> None:

@@ -136,13 +136,15 @@ class Thinking:
     closer: str
     turn: str = ""
     """What follows `closer`, if reasoning is a message of its own."""
-    answers: tuple[str, ...] = ()
-    """The headers of the messages that are content."""
+    answer: str = ""
+    """The header of the message that then answers."""
+    others: tuple[str, ...] = ()
+    """Whatever else stands between the messages that are content."""
 
     @property
     def marks(self) -> tuple[str, ...]:
         """What is dropped from the content."""
-        return (self.turn, *self.answers, self.closer) if self.turn else ()
+        return (self.turn, self.answer, self.closer, *self.others) if self.turn else ()
 
 
 THINKINGS = (
@@ -150,7 +152,12 @@ THINKINGS = (
         "<|channel|>analysis<|message|>",
         "<|end|>",
         "<|start|>assistant",
-        ("<|channel|>final<|message|>", f"{_COMMENTARY}<|message|>"),
+        "<|channel|>final<|message|>",
+        (
+            f"{_COMMENTARY}<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|return|>",
+        ),
     ),
     Thinking("<|channel>thought\n", "<channel|>"),
     Thinking("[THINK]", "[/THINK]"),

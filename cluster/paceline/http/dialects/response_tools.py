@@ -117,6 +117,23 @@ def freeform_input(arguments: str) -> str:
     return ""
 
 
+class FreeformStream:
+    """Within the text, only what is new is decoded. The parser never cuts an escape in two."""
+
+    def __init__(self) -> None:
+        self._sent, self._inside = 0, False
+
+    def more(self, arguments: str, added: str) -> str:
+        """What `added`, with which `arguments` now end, adds to the text."""
+        if self._inside and '"' not in added.replace("\\\\", "").replace('\\"', ""):
+            text: str = pydantic_core.from_json(f'"{added}"')
+        else:
+            text = freeform_input(arguments)[self._sent :]
+            self._inside = len(freeform_input(arguments + "a")) > self._sent + len(text)
+        self._sent += len(text)
+        return text
+
+
 def _flattened(tools: Iterable[Tool]) -> Iterator[tuple[Callee, Json]]:
     for tool in tools:
         if not isinstance(tool, Namespace):

@@ -15,7 +15,13 @@ from paceline.http.dialects import Body
 from paceline.http.dialects.blocks import Block, BlockReply
 from paceline.http.dialects.openai import NamedSchema
 from paceline.http.dialects.response_items import History, Item, Items, as_messages
-from paceline.http.dialects.response_tools import Callee, Toolbox, Tools, freeform_input
+from paceline.http.dialects.response_tools import (
+    Callee,
+    FreeformStream,
+    Toolbox,
+    Tools,
+    freeform_input,
+)
 from paceline.http.errors import describe_error
 from paceline.http.store import UserStore
 from paceline_workers.errors import PacelineError
@@ -158,7 +164,7 @@ class ResponsesReply(BlockReply):
     def __init__(self, answer: Answer, body: ResponsesBody, toolbox: Toolbox) -> None:
         super().__init__(answer)
         self._remember, self._toolbox = body.remember, toolbox
-        self._input_sent = 0
+        self._input = FreeformStream()
         self._echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         self._numbers = itertools.count()
 
@@ -210,15 +216,14 @@ class ResponsesReply(BlockReply):
     def _add(self, block: Block, text: str) -> Iterator[Json]:
         stream = _STREAMS[block.kind]
         if self._is_freeform(block):
-            stream, text = "custom_tool_call_input", freeform_input(block.text)[self._input_sent :]
-            self._input_sent += len(text)
+            stream, text = "custom_tool_call_input", self._input.more(block.text, text)
         if text:
             yield self._event(f"{stream}.delta", **self._place(block), delta=text, logprobs=[])
 
     def _close(self, block: Block) -> Iterator[Json]:
         done, place = f"{_STREAMS[block.kind]}.done", self._place(block)
         if self._is_freeform(block):
-            self._input_sent = 0
+            self._input = FreeformStream()
             text = freeform_input(block.text)
             yield self._event("custom_tool_call_input.done", **place, input=text)
         elif block.kind == "call":
