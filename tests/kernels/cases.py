@@ -88,7 +88,8 @@ def random_blocks(kind, *shape):
     if isinstance(stored, Grouped):
         codes, zeros = (integers(0, 2**stored.bits, *size) for size in (shape, count))
         codes -= (codes % 128 == 127).byte() * (stored.code == "FP8")  # Its NaNs.
-        return stored.build(codes, random(*count) * 5e-4, zeros, group=stored.block)
+        spread = 2e-3 if stored.bits == 4 else 2e-4
+        return stored.build(codes, random(*count) * spread, zeros, group=stored.block)
     data = integers(0, 256, *count, stored.block_bytes)
     if stored.name == "MXFP4":
         data[..., 0] = integers(116, 121, *count)
@@ -146,10 +147,11 @@ def mix(backend, routing, scores, rows=slice(None)):
 
     Experts that have scales also get biases, large enough to be clamped.
     """
+    kinds = ("MXFP4", "INT4_G128", "FP8_G32") if scores == 8 else ("Q4_K", "Q6_K", "Q8_0")
     stacked = MlpWeights(
-        random_blocks("Q4_K", 7, 64, 256),
-        random_blocks("Q6_K", 7, 64, 256),
-        random_blocks("Q8_0", 7, 256, 64),
+        random_blocks(kinds[0], 7, 64, 256),
+        random_blocks(kinds[1], 7, 64, 256),
+        random_blocks(kinds[2], 7, 256, 64),
     )
     shared = MlpWeights(random(24, 256) / 16, random(24, 256).flip(0) / 16, random(256, 24) / 5)
     if routing.bias is not None:

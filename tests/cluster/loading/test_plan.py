@@ -78,10 +78,10 @@ def test_each_remedy_for_a_model_that_does_not_fit_is_true(tmp_path):
         assert options in made["message"]
 
 
-def test_a_type_without_a_kernel_saves_nothing(tmp_path):
+def test_four_bits_are_planned_at_their_stored_size(tmp_path):
     made = plan(write_pair(tmp_path, "Qwen3-8B")[0], "--weights", "Q4_0", "--gpu-memory", 24)
-    assert made["weight_types"] == {"Q4_0": "bfloat16", "Q6_K": "Q6_K"}
-    assert made["weight_bytes"] > 15e9
+    assert made["weight_types"] == {"Q4_0": "Q4_0", "Q6_K": "Q6_K"}
+    assert made["weight_bytes"] == pytest.approx(4.77e9, rel=0.01)
 
 
 def test_a_small_model_is_planned_from_its_config_alone():

@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, given, settings, strategies
 from safetensors.torch import load_file
 
+from paceline_kernels.formats import WEIGHT_FORMATS
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.targets import open_target
@@ -206,7 +207,8 @@ def test_laguna_as_transformers_renames_it(tmp_path):
     assert torch.equal(logits(edited(source, tmp_path, stray, changes)), logits(source))
 
 
-def test_a_type_without_a_kernel_is_dequantised_with_a_note(tmp_path, caplog):
+def test_a_type_without_a_kernel_is_dequantised_with_a_note(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(WEIGHT_FORMATS["Q4_1"], "kernels", ())  # The others need wider rows.
     name, kind = "blk.0.attn_k.weight", gguf.GGMLQuantizationType.Q4_1
     blocks = gguf.quantize(tensors_of(QWEN3)[name], kind)
     with caplog.at_level(logging.INFO):
