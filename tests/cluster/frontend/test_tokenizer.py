@@ -72,6 +72,14 @@ def test_any_text(file, text):
     assert (ours.encode(text), ours.decode(ids)) == (ids, theirs.decode(ids))
 
 
+@pytest.mark.parametrize("name", ["phi3", "gemma4small"])
+def test_a_stream_goes_on_after_byte_tokens_that_are_not_utf_8(name):
+    ours = tokenizer(f"{name}/hf")
+    word, plus, stray = ours.encode("a the", False)[-1], 3 + ord("+"), 3 + 0x80
+    texts = map(ours.stream(after=word), [plus, stray, word, plus, word])
+    assert list(texts) == ["+", None, "\ufffd the", "+", " the"]
+
+
 def test_a_bos_token_starts_plain_prompts_only(tmp_path):
     ours = tokenizer(edited(QWEN3, tmp_path, {"tokenizer.ggml.add_bos_token": True}))
     assert ours.encode("a") == [304, *ours.encode("a", add_special_tokens=False)]

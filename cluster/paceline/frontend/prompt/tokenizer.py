@@ -129,10 +129,24 @@ class Tokenizer:
 
         `tags` are never skipped, even if they are special.
         """
-        stream = DecodeStream(skip_special_tokens=skip_special_tokens)
-        # Some tokenizers drop the space of a text's first token, so start one token early.
-        if stream.step(self._tokenizer, after) is None:
-            stream = DecodeStream(skip_special_tokens=skip_special_tokens)
+        stream = self._stream_after(after, skip_special_tokens)
         ids = ((self._tokenizer.token_to_id(tag), tag) for tag in tags if skip_special_tokens)
         kept = {token: tag for token, tag in ids if token is not None and not self.decode([token])}
-        return lambda token: kept.get(token) or stream.step(self._tokenizer, token)
+
+        def text_of(token: int) -> str | None:
+            nonlocal stream
+            try:
+                return kept.get(token) or stream.step(self._tokenizer, token)
+            except Exception:  # The library raises nothing narrower.
+                # One bad byte token spoils its whole run, even the text that has been given out.
+                stream = self._stream_after(token, skip_special_tokens)
+                return "\ufffd" + (stream.step(self._tokenizer, token) or "")
+
+        return text_of
+
+    def _stream_after(self, token: int, skip_special_tokens: bool) -> DecodeStream:
+        """Some tokenizers drop the space of a text's first token, so start one token early."""
+        stream = DecodeStream(skip_special_tokens=skip_special_tokens)
+        if stream.step(self._tokenizer, token) is None:
+            return DecodeStream(skip_special_tokens=skip_special_tokens)
+        return stream
