@@ -1,4 +1,4 @@
-"""The newer folders in golden-targets: by transformers, and then by llama.cpp's own converter.
+"""Folders in golden-targets, written by transformers, and then by llama.cpp's own converter.
 
 The arguments are a checkout of llama.cpp, and any folders to make if not all.
 """

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_workers.checkpoints.targets import open_target
+from paceline_workers.errors import PacelineError
 from paceline_workers.models.target import TargetModel
 from tests.gpu.device import DEVICE, LONG_IF_INTERPRETED, triton
 from tests.support import TARGETS
@@ -30,3 +31,8 @@ def test_a_prompt_past_the_window_then_a_tree_then_a_plain_row(name):
         errors += [logits[node] - expected["logits"][row] for node, row in enumerate(rows) if row]
     print(f"The largest error of {name} is {(error := torch.cat(errors).abs().max()):.1e}")
     assert error < 2e-4
+
+
+def test_gemma_3_is_refused_in_float16():
+    with pytest.raises(PacelineError, match="overflow float16"):
+        TargetModel(open_target(str(TARGETS / "gemma3/hf")), triton(torch.float16), 64, 4)

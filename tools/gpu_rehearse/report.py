@@ -110,7 +110,8 @@ class Report:
                     continue
                 ratio = f"{read / steps['plain'].bytes_read:.3f}" if "plain" in steps else ""
                 sizes = f"{read / 1e9:.2f}", ratio, f"{step.intermediate_bytes / 1e9:.2f}"
-                if "num_experts" in MODELS[model].pair.keys:  # It depends on the routing.
+                keys = MODELS[model].pair.keys
+                if "num_experts" in keys or "num_local_experts" in keys:  # It depends on routing.
                     sizes = "", "", sizes[2]
                 where = model, f"sm_{architecture}", name
                 yield *where, own, len(launches) - own, waits, *sizes

@@ -38,7 +38,14 @@ from tests.support import (
 )
 
 QWEN = str(TARGETS / "qwen3" / "hf")
-FAMILIES = ["qwen3/hf", "llama/hf", "qwen35/hf", "laguna/hf", "qwen3moe/model-f32.gguf"]
+FAMILIES = [
+    "qwen3/hf",
+    "llama/hf",
+    "qwen35/hf",
+    "laguna/hf",
+    "qwen3moe/model-f32.gguf",
+    "gemma4small/hf",
+]
 TEXT = [random.Random(at).randrange(256) for at in range(75)]
 
 

@@ -208,7 +208,7 @@ def test_trees_and_accepted_paths_give_the_logits_of_plain_decoding(on, name, ro
         close(logits, plain[-len(logits) :], atol=0 if on.kernels else 2e-4)
 
 
-@pytest.mark.parametrize("name", ["laguna/hf", "qwen35moe/hf"])
+@pytest.mark.parametrize("name", ["laguna/hf", "qwen35moe/hf", "gemma4small/hf"])
 def test_long_requests_that_share_state_slots_keep_their_text(name):
     """They go round the ring, are preempted, and take over the state slots of others."""
     target = open_target(str(TARGETS / name))
@@ -253,6 +253,8 @@ def test_a_ring_gives_the_logits_of_a_whole_cache(monkeypatch):
         ("Qwen3.6-27B", 26_895_998_464, 64, 150),
         ("Qwen3.6-35B-A3B", 34_660_610_688, 20, 63),
         ("Laguna-XS.2", 33_442_617_088, 40, 122),
+        ("gemma-4-26B-A4B", 25_971_339_294, 20, 403),
+        ("gpt-oss-20b", 20_914_757_184, 24, 9),
     ],
 )
 def test_real_dimensions_on_the_meta_device(name, parameters, token_kib, state_slot_mib):

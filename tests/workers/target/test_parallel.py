@@ -35,7 +35,7 @@ def check(path, size, folder):
         assert parameters < 1.25 * count / size
 
 
-@pytest.mark.parametrize("name", [*FILES, "qwen35/hf", "qwen35moe/hf"])
+@pytest.mark.parametrize("name", [*FILES, "qwen35/hf", "qwen35moe/hf", "qwen3next/hf", "gptoss/hf"])
 def test_two_ranks(name, tmp_path):
     check(TARGETS / name, 2, tmp_path)
 

@@ -11,6 +11,8 @@ from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints import stack
 from paceline_workers.checkpoints.targets import TargetCheckpoint
+from paceline_workers.checkpoints.targets.families import FAMILIES
+from paceline_workers.errors import PacelineError
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.collective import Collective
 from paceline_workers.models.decoder import DecoderLayer, PerLayerInputs
@@ -40,6 +42,13 @@ class TargetModel:
         As a drafter it may have logits for `token_ids` alone, and pages in place of `rings`.
         """
         config = checkpoint.config
+        if (
+            backend.activation_dtype == torch.float16
+            and FAMILIES[config.architecture].overflows_float16
+        ):
+            raise PacelineError(
+                f"{config.architecture} models overflow float16 on a GPU. Use dtype bfloat16"
+            )
         self.config, self.backend, self.taps = config, backend, taps
         self.positions, self.pages, self.state_slots = positions, pages, state_slots
         self.memory = MemoryPlan(config.stack, positions if rings else 0)

@@ -108,9 +108,15 @@ def _describe_layer(layer: Layer) -> str:
         ]
         if mixer.sliding_window:
             parts.append(f"window of {mixer.sliding_window} {_WINDOWS[mixer.window_rule]}")
-    if isinstance(mlp, Mlp):
-        return ", ".join([*parts, f"MLP of {mlp.intermediate_size}"])
-    return ", ".join([*parts, f"{mlp.num_experts_per_tok} of {mlp.num_experts} experts"])
+        if mixer.sinks:
+            parts.append("sinks")
+        if mixer.kv_from is not None:
+            parts.append(f"the keys and values of layer {mixer.kv_from}")
+    if isinstance(dense := layer.dense or mlp, Mlp):
+        parts.append(f"MLP of {dense.intermediate_size}")
+    if not isinstance(mlp, Mlp):
+        parts.append(f"{mlp.num_experts_per_tok} of {mlp.num_experts} experts")
+    return ", ".join(parts)
 
 
 def _describe_tensors(weights: Weights) -> str:

@@ -63,6 +63,8 @@ class Family:
     """Where no key lists the layers' types, all slide but the last of every so many."""
     scaled_layers: ClassVar[Literal["all", "full", "none"]] = "all"
     """Which layers `rope_scaling` applies to."""
+    overflows_float16: ClassVar[bool] = False
+    """Whether its residual stream grows past 65,504."""
     end_tokens: ClassVar[tuple[str, ...]] = ()
     """These end a turn, whether or not the checkpoint lists them."""
     mtp: ClassVar[bool] = False

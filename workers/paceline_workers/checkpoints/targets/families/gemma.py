@@ -86,6 +86,7 @@ class Gemma3(_Gemma):
         "rope_local_base_freq": 1e4,
     }
     scaled_layers = "full"
+    overflows_float16 = True
     end_tokens = ("<end_of_turn>", "<eos>")
     gguf_architecture = "gemma3"
 
