@@ -96,7 +96,7 @@ class PerLayerInputs:
         """From the tokens' rows of `embed`, and what enters the first layer."""
         projected = self._project(residual) * residual.shape[1] ** -0.5
         normed = self._backend.rms_norm(projected.view(-1, self._width), self._norm)
-        mixed = (normed.view_as(looked_up) + looked_up * self._width**0.5) * 0.5**0.5
+        mixed: Tensor = (normed.view_as(looked_up) + looked_up * self._width**0.5) * 0.5**0.5
         return mixed.tensor_split(mixed.shape[1] // self._width, dim=1)
 
 

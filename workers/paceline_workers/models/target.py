@@ -135,7 +135,8 @@ class TargetModel:
     ) -> dict[int, tuple[KVCache, int]]:
         """Adds one for each shape of heads. Gives each of the stack's layers its place in them."""
         alike: dict[tuple[int, int], list[int]] = {}
-        owners, places = self.memory.layers(sliding), {}
+        places: dict[int, tuple[KVCache, int]] = {}
+        owners = self.memory.layers(sliding)
         for index, layer in enumerate(self.config.stack.layers):
             if isinstance(mixer := layer.mixer, stack.Attention) and mixer in owners:
                 alike.setdefault((mixer.num_key_value_heads, mixer.head_dim), []).append(index)

@@ -32,7 +32,6 @@ class Mixtral(Llama):
     defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
     experts = {"norm_topk_prob": True}
     aliases = {**Family.aliases, "moe_intermediate_size": "intermediate_size"}
-    end_tokens = ()
     folder_names = {
         r"\.block_sparse_moe\.": ".mlp.",
         r"\.w1\.": ".gate_proj.",
