@@ -74,12 +74,13 @@ def test_optional_files_and_shards_with_no_index(mirror):
     assert {path.name for path in open_target(REPO).config.source.iterdir()} == set(mirror.files)
 
 
-def test_an_older_tokenizer_is_fetched_only_in_place_of_the_new(mirror):
+@pytest.mark.parametrize("drafter", [False, True])
+def test_an_older_tokenizer_is_fetched_only_in_place_of_the_new(mirror, drafter):
     mirror.files = MODEL | {"vocab.json": b"{}", "merges.txt": b"a b"}
-    assert not (hub.locate(REPO) / "vocab.json").exists()
+    assert not (hub.locate(REPO, drafter=drafter) / "vocab.json").exists()
     (hub.locate(REPO) / "tokenizer.json").unlink()
     del mirror.files["tokenizer.json"]
-    assert (hub.locate(REPO) / "merges.txt").exists()
+    assert (hub.locate(REPO, drafter=drafter) / "merges.txt").exists()
 
 
 def test_a_cache_that_points_at_the_api_s_commit_is_mended(mirror, tmp_path):

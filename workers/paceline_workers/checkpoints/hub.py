@@ -79,7 +79,7 @@ def _download(ref: str, weights: bool, drafter: bool) -> Path:
         repo.fetch("config.json")
     if folder := repo.folder:
         repo.fetch(*_TEXT_FILES, *(_SIDE_FILES if weights else ()))
-        if not (drafter or (folder / "tokenizer.json").exists()):
+        if not (folder / "tokenizer.json").exists():
             repo.fetch(*_VOCABULARY_FILES)
         if shards := indexed_files(folder):
             repo.fetch(*(shards if weights else ()))  # Opening it names any that is missing.
