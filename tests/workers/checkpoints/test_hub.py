@@ -8,7 +8,7 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save
 
 from paceline_workers.checkpoints import hub
-from paceline_workers.checkpoints.drafters import open_drafter
+from paceline_workers.checkpoints.drafters import is_drafter, open_drafter
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
 from tests.support import STEPWISE, TARGETS, tiny_target
@@ -204,5 +204,6 @@ def test_with_no_listing_a_gguf_file_needs_its_whole_name(mirror):
 def test_a_pickle_is_fetched_for_an_eagle3_drafter(mirror):
     names = ["config.json", "pytorch_model.bin"]
     mirror.files = {name: (STEPWISE / "eagle3_yuhuili" / name).read_bytes() for name in names}
+    assert is_drafter(hub.locate(REPO))  # As `inspect` asks, which does not know yet.
     assert open_drafter(REPO, tiny_target().config).config.lineage == "eagle3"
     assert mirror.sent == names

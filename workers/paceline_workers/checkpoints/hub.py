@@ -86,8 +86,7 @@ def _download(ref: str, weights: bool, drafter: bool) -> Path:
             return folder
         if weights and repo.fetch(_UNSHARDED):
             return folder
-        eagle = weights and drafter and may_be_eagle(read_json(folder / "config.json"))
-        if eagle and repo.fetch(PICKLED):
+        if weights and may_be_eagle(read_json(folder / "config.json")) and repo.fetch(PICKLED):
             return folder
     # Only a listing shows GGUF files, or shards that have no index.
     files = list(repo.files())
