@@ -1,5 +1,6 @@
 """The models that have a known drafter or a small sibling, and how a copy of one is recognised."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.gguf_file import SHARD, GgufFile
 from paceline_workers.checkpoints.targets import TargetConfig
+from paceline_workers.errors import PacelineError
 
 PACKAGED = "packaged:"
 
@@ -139,7 +141,7 @@ def small_sibling(target: TargetConfig) -> str | None:
 
 def _other_names(source: Path) -> list[str]:
     """These can only confirm, since converters and trainers leave all sorts of things in them."""
-    if source.suffix == ".gguf":
+    with contextlib.suppress(PacelineError):  # The suffix cannot tell: Ollama's files have none.
         return [source.parent.name, GgufFile(source).get("general.name", str, "")]
     config = config_file(source)
     return [config.parent.name, str(read_json(config).get("_name_or_path"))]

@@ -43,6 +43,7 @@ def described(folder, config):
         ("Qwen3-8B", QWEN, [DFLASH, SIBLING]),
         ("qwen3_8b-FP8-dynamic", QWEN, [DFLASH, SIBLING]),
         ("current", QWEN, [DFLASH, SIBLING]),
+        ("current.gguf", QWEN, [DFLASH, SIBLING]),
         ("my-8b", QWEN, [DFLASH, SIBLING]),
         ("models--Qwen--Qwen3-8B-AWQ/snapshots/12fd", QWEN, [DFLASH, SIBLING]),
         ("models--acme--Tuned-Qwen3-8B/snapshots/12fd", QWEN, [SIBLING]),
@@ -98,6 +99,7 @@ def test_every_known_model_by_its_hub_ids(pair):
         ("qwen3.6-27b.Q4_K_M-00001-of-00002.gguf", "", True),
         ("Qwen3.6-27B-MTP-GGUF/model.gguf", "", True),
         ("sha256-3b9a.gguf", "Qwen3.6 27B", True),
+        ("sha256-3b9a", "Qwen3.6 27B", True),
         ("Qwen3.6-27B-GGUF/Tuned-27B.gguf", "Qwen3.6 27B", False),
     ],
 )
