@@ -18,6 +18,7 @@ from paceline_workers.checkpoints.drafters import (
 )
 from paceline_workers.checkpoints.formats import absent
 from paceline_workers.checkpoints.targets import open_target, read_target_config
+from paceline_workers.checkpoints.targets.scaling import with_rope_scaling
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED, shapes_only
 from paceline_workers.errors import PacelineError
 from tests.support import ABSENT, DSPARK, STEPWISE, TARGETS, TINY, edited, tiny_target
@@ -182,6 +183,15 @@ def test_a_config_alone_gives_the_same_head(source):
     described = mtp.describe(read_target_config(source), Overrides(), "BF16", absent)
     assert described.config == head_of(source).config
     assert shapes_of(described) == shapes_of(head_of(source))
+
+
+@pytest.mark.parametrize("source", [DENSE, DENSE_GGUF])
+def test_a_models_own_head_is_stretched_with_it(source):
+    yarn = '{"rope_type": "yarn", "factor": 4}'
+    target = with_rope_scaling(open_target(str(source)), yarn).config
+    stack = open_drafter("mtp", target).config.stack
+    assert stack.attentions[0].rope == target.stack.attentions[-1].rope
+    assert stack.max_position_embeddings == 4 * head_of(source).config.stack.max_position_embeddings
 
 
 def test_the_tensors_say_whether_there_is_a_head(tmp_path):

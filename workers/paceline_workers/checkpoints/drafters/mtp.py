@@ -1,5 +1,6 @@
 """The multi-token prediction (MTP) head that Qwen3-Next, 3.5 and 3.6 carry beside their layers."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from paceline_workers.checkpoints.drafters.checks import check_pair
@@ -48,7 +49,9 @@ def read_own(target: TargetConfig | None, overrides: Overrides) -> DrafterCheckp
     if target is None:
         raise PacelineError(f"{MTP} means the head inside a model: name that with --target")
     _require_head(target)
-    return read(target.source, target, overrides)
+    # The file does not know of a `rope_scaling` that the user has given the target.
+    config = _config(target.stack, target.vocab_size)
+    return replace(read(target.source, target, overrides), config=config)
 
 
 def read(
