@@ -12,6 +12,7 @@ from paceline_workers.checkpoints.drafters import (
     Overrides,
     describe_drafter,
     mtp,
+    open_drafter,
 )
 from paceline_workers.checkpoints.drafters.small import as_drafter
 from paceline_workers.checkpoints.files import config_file, read_json
@@ -52,6 +53,8 @@ class Described(Models):
             if folder_format(read_json(config_file(path := _find(self.draft_model)))):
                 return describe_drafter(path, target, overrides, self.make)
             return as_drafter(self._describe(path, None), target, overrides)
+        elif self.draft_model and not _has_weights(self.target):  # It may have no tokenizer either.
+            return open_drafter(self.draft_model, target, overrides)
         return super().open_drafter(target, overrides)
 
     def _describe(self, path: Path, form: str | None) -> TargetCheckpoint:

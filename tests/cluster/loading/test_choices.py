@@ -193,6 +193,11 @@ def test_an_unnamed_drafter_gives_way_on_a_small_host(offer, monkeypatch, caplog
     assert caplog.text.count("with it the weights take") == 2
 
 
+def test_a_small_model_is_planned_beside_a_config_alone():
+    found = plan(f"{TINY}/config.json", "--drafter", TINY, "--gpu-memory", 24)
+    assert "the drafter's weights" in found["card_bytes"]
+
+
 def test_an_unnamed_drafter_gives_way_on_a_small_card(offer, tmp_path, caplog):
     target, drafter = write_pair(tmp_path, "Qwen3-8B")
     offer(drafter)
