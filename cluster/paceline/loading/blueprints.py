@@ -21,6 +21,7 @@ from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.targets.sharding import shard
+from paceline_workers.errors import PacelineError
 
 T = TypeVar("T")
 _HOST_FILL = 0.8  # The rest is for the caches and the processes.
@@ -73,7 +74,7 @@ def target_blueprint(
 def drafter_blueprint(
     settings: Settings, models: Models, gpu_share: float, card: Card | None
 ) -> tuple[DrafterBlueprint, int]:
-    """For a block drafter in a replica of its own, with its number of pages."""
+    """For a drafter in a replica of its own, with its number of pages."""
     target = models.open_target()
     checkpoint = models.open_drafter(target.config, settings.overrides)
     assert checkpoint
@@ -87,11 +88,14 @@ def drafter_blueprint(
 
 
 def first_that_fits(settings: Settings, models: M, draw: Callable[[M], T]) -> tuple[M, T]:
-    """What `draw` makes of the models, with the next drafter while an unnamed one does not fit."""
+    """What `draw` makes of the models, with the next drafter while an unnamed one is refused.
+
+    It may not fit, or this node may be unable to fetch what the launcher's could.
+    """
     while True:
         try:
             return models, draw(models)
-        except NoRoom as refusal:
+        except PacelineError as refusal:
             if models.fallbacks:
                 draw(models.without_draft_model())  # Raises if the drafter is not to blame.
             models = with_next_drafter(models, settings, refusal)

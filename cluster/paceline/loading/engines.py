@@ -18,7 +18,7 @@ from paceline.loading.blueprints import (
     open_shard,
     target_blueprint,
 )
-from paceline.loading.capacity import GRAPH_ROWS, Capacity, NoRoom, max_cached
+from paceline.loading.capacity import GRAPH_ROWS, Capacity, max_cached
 from paceline.loading.footprints import chunk_rows
 from paceline.loading.models import Models, with_next_drafter
 from paceline_kernels.layout import PAGE_SIZE
@@ -58,7 +58,8 @@ def load_drafter(
         return DrafterEngine(None, models.open_sources(settings))
     try:
         blueprint, pages = drafter_blueprint(settings, models, gpu_share, card)
-    except NoRoom as refusal:  # The targets send this one's features, which no other could read.
+    except PacelineError as refusal:
+        # The targets send this one's features, which no other could read.
         models = replace(models, fallbacks=models.fallbacks[-1:])
         return load_drafter(settings, with_next_drafter(models, settings, refusal))
     proposer = _load_proposer(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])

@@ -193,6 +193,22 @@ def test_an_unnamed_drafter_gives_way_on_a_small_host(offer, monkeypatch, caplog
     assert caplog.text.count("with it the weights take") == 2
 
 
+def test_an_unnamed_drafter_gives_way_on_a_node_that_lacks_it(offer, tmp_path, caplog):
+    offer(copy := str(shutil.copytree(DSPARK, tmp_path / "drafter")))
+    settings = Settings(model=TINY, max_model_len=16, dtype="float32")
+    chosen, named = (
+        resolve_models(settings.model_copy(update={"drafter": d})) for d in (None, copy)
+    )
+    shutil.rmtree(copy)
+    target, drafter = engines.load_colocated(settings, chosen, gpu_share=0)
+    assert (target.model.taps, drafter.proposer) == ((), None)
+    assert engines.load_drafter(settings, chosen, gpu_share=0).proposer is None
+    assert caplog.text.count(f"Going on without the drafter {copy}") == 2
+    for load in (engines.load_colocated, engines.load_drafter):
+        with pytest.raises(PacelineError, match="not an existing file"):
+            load(settings, named, gpu_share=0)
+
+
 def test_a_small_model_is_planned_beside_a_config_alone():
     found = plan(f"{TINY}/config.json", "--drafter", TINY, "--gpu-memory", 24)
     assert "the drafter's weights" in found["card_bytes"]
