@@ -48,7 +48,6 @@ def split_drafter(asked: str) -> tuple[str, tuple[str, ...]]:
         raise PacelineError(f"drafter {asked!r} names a source twice")
     if sources and parts and name in ("", "none"):
         raise PacelineError(
-            f"drafter {asked!r}: +{sources[0]} must follow a block drafter or another model, "
-            f"as in default+{sources[0]}"
+            f"drafter {asked!r}: +{sources[0]} must follow a drafter, as in default+{sources[0]}"
         )
     return name, tuple(sources)

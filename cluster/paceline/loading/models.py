@@ -148,9 +148,12 @@ def _check_drafter(
     """Returns its taps."""
     config = checkpoint.config
     if speculative and not speculative.allows(config.lineage):
+        remedy = (
+            "model out, for the target's own head" if speculative.method == MTP else "method out"
+        )
         raise PacelineError(
             f"speculative_config: the method is {speculative.method}, but {speculative.model} is "
-            f"of the kind {config.lineage}. Leave the method out"
+            f"of the kind {config.lineage}. Leave the {remedy}"
         )
     for doubt in checkpoint.doubts:
         logger.warning("%s", doubt)
@@ -179,7 +182,7 @@ def _read_template(given: str) -> str:
 def _check_settings(choice: Choice, settings: Settings) -> None:
     for name in () if choice.drafter else (*DRAFTER_OVERRIDES, "drafter_quantization"):
         if getattr(settings, name) != Settings.model_fields[name].default:
-            raise PacelineError(f"{name} is set, but there is no block drafter for it to change")
+            raise PacelineError(f"{name} is set, but there is no draft model for it to change")
 
 
 def _unpack(ref: str) -> str:

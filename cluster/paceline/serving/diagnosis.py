@@ -27,7 +27,7 @@ class DrafterTrial:
                 "but drafts gain nothing. The drafter may be for another model or chat "
                 "template, or its file may state the wrong taps, mask id, first row, block "
                 "size, RoPE base or window. paceline inspect shows them, and options such as "
-                "--drafter-first-row override all but the taps",
+                "--drafter-first-row and --drafter-taps override them",
                 seen.hits,
                 seen.tries,
             )

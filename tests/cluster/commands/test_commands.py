@@ -230,7 +230,7 @@ def test_inspect_stepwise_drafters(paceline, tmp_path):
         (["generate", "~nobody-here/" + "x" * 300, "--prompt", "a"], "not an existing file"),
         (["generate", f"{TARGETS}/qwen3:Q4_K_M", "--prompt", "a"], "no GGUF files for Q4_K_M"),
         (["generate", DSPARK, "--prompt", "a"], "is a drafter, not a target"),
-        (["generate", TINY, "--drafter-window", 9, "--prompt", "a"], "no block drafter"),
+        (["generate", TINY, "--drafter-window", 9, "--prompt", "a"], "no draft model for"),
         (["inspect", DSPARK, "--target", TARGETS / "qwen3/hf"], "272 tokens and the target's 320"),
         (["inspect", STALE], "is 248070, outside the vocabulary of 272"),
         (["convert", STALE, "a.gguf"], "--drafter-mask-token-id"),

@@ -256,6 +256,7 @@ def test_speculative_config(config, expected):
         ({"method": "ngram", "model": "a/b"}, "takes no model"),
         ({"method": "ngram", "model": ["a"]}, "model: Input should be a valid string"),
         ({"method": "eagle3", "model": DSPARK}, "method is eagle3, but .* dspark"),
+        ({"method": "mtp", "model": f"{TINY}/"}, "small model. Leave the model out"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "is above"),
         ({"model": DSPARK, "prompt_lookup_max": 2}, "prompt_lookup_max needs the method ngram"),
