@@ -132,6 +132,7 @@ class Frontend:
                 raise PacelineError(
                     f"the prediction has {len(prediction)} tokens, over the limit of {limit}"
                 )
+            self.prompter.check_ids("prediction", prediction)
         bad_words: Sequence[tuple[int, ...]] = ()
         if options.bad_words:
             bad_words = await asyncio.to_thread(self.tokenizer.spellings, options.bad_words)

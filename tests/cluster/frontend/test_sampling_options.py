@@ -1,5 +1,6 @@
 """Each option against its plain definition, and the same in every mode."""
 
+import json
 import re
 from pathlib import Path
 
@@ -224,6 +225,19 @@ def test_a_prediction_is_drafted_and_counted(server):
             <= 190
         )
         assert mode == "off" or reply["speculation"]["rounds"] < 40
+
+
+def test_a_prediction_that_the_model_has_no_token_for_is_refused(serve, tmp_path):
+    """Gemma 3's text models have such a token. A drafter would close the link that all share."""
+    path = Path(folder := edited(TINY, tmp_path)) / "tokenizer.json"
+    added = (tokenizer := json.loads(path.read_text()))["added_tokens"]
+    added.append(added[-1] | {"id": 272, "content": "<image>"})
+    path.write_text(json.dumps(tokenizer))
+    with serve(model=folder, drafter=DSPARK, dtype="float32") as server:
+        body = {"prompt": PROMPT, "prediction": {"type": "content", "content": "<image>"}}
+        reply = server.http.post("/v1/completions", json=body | {"speculation": {"mode": "chain"}})
+        assert server.service.link.alive
+        assert "prediction: token id 272 is outside" in reply.json()["error"]["message"]
 
 
 def test_defaults_come_from_the_model(serve, tmp_path):
