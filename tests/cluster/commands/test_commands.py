@@ -226,7 +226,7 @@ def test_inspect_stepwise_drafters(paceline, tmp_path):
         (["generate", "/no/such/model", "--prompt", "a"], "not an existing file or folder"),
         (["serve", "/no/such/model", "--address", "127.0.0.1:1"], "not an existing file or folder"),
         (["generate", f"{TINY}/config.json", "--prompt", "a"], "nor a Hugging Face folder"),
-        (["generate", TINY, "--drafter", TINY, "--prompt", "a"], "Qwen3ForCausalLM"),
+        (["generate", TINY, "--drafter", "mtp", "--prompt", "a"], "has no MTP head"),
         (["generate", "~nobody-here/" + "x" * 300, "--prompt", "a"], "not an existing file"),
         (["generate", f"{TARGETS}/qwen3:Q4_K_M", "--prompt", "a"], "no GGUF files for Q4_K_M"),
         (["generate", DSPARK, "--prompt", "a"], "is a drafter, not a target"),
