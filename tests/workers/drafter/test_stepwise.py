@@ -174,7 +174,14 @@ def test_a_prefix_hit_spares_the_drafter_too_but_not_across_salts():
     assert work == [79, 79 - 64, 79]
 
 
-def test_a_new_drafter_catches_up_in_pieces():
+@pytest.mark.parametrize(
+    ("seconds_a_row", "pieces"), [(1e-4, [64, 128, 185]), (1 / 64, [64, 32, 32, 32])]
+)
+def test_a_new_drafter_catches_up_in_pieces_that_follow_its_speed(seconds_a_row, pieces):
+    class Timed(LocalLink):
+        def receive(self, timeout):
+            return super().receive(timeout)._replace(seconds=rows[-1] * seconds_a_row)
+
     target = open_target(QWEN)
     engine = target_engine((), target=target)
     engine.add(Request("a", TEXT * 5, 12), chain(3))
@@ -182,9 +189,9 @@ def test_a_new_drafter_catches_up_in_pieces():
         engine.step()
     drafter = stepwise_drafter(QWEN, target, max_rows=512)
     rows = count_rows(drafter)
-    engine.attach("a", LocalLink(DrafterEngine(drafter)))
+    engine.attach("a", Timed(DrafterEngine(drafter)))
     assert [each.accepted for each in rounds_of(finish(engine)["a"])] == [3, 3, 0]
-    assert rows[:2] == [256, 121]
+    assert rows[: len(pieces)] == pieces
 
 
 def test_a_stream_moves_from_a_split_drafter_to_another():

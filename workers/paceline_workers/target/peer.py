@@ -22,7 +22,8 @@ from paceline_workers.target.tally import Tally
 DEAD_AFTER_SECONDS = 5.0
 # The features in one message, so that a long prompt goes in pieces and stalls nobody's drafts.
 PIECE_BYTES, PIECE_ROWS = 32 * 2**20, 512
-PIECE_TOKENS = 256  # Without features, for a drafter that is a whole model.
+# A whole model may need seconds for that many, so its pieces start small and follow its speed.
+FIRST_PIECE_ROWS, PIECE_SECONDS = 64, 0.5
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Peer:
         self.stepwise = True
         """What it last said of itself. Until then, it may be the kind that needs most care."""
         self._round, self._tally = 0, tally
+        self._piece_rows, self._piece_was_full = FIRST_PIECE_ROWS, False
         self._sent_at: float | None = None
 
     def attach(self, sequence: Sequence) -> None:
@@ -86,8 +88,8 @@ class Peer:
     def send(self, asking: list[Sequence], feeding: list[Sequence]) -> None:
         """One message, if there is anything to say. Those nearest to being up to date go first."""
         row_bytes, updates, spans = self._features.row_bytes, [], []
-        room = PIECE_TOKENS if self.stepwise else 2**30
-        room = max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes)) if row_bytes else room
+        room = self._piece_rows if self.stepwise else PIECE_ROWS if row_bytes else 2**30
+        room = max(1, min(room, PIECE_BYTES // row_bytes)) if row_bytes else room
         lags = {s: max(0, s.cached - self.sequences[s].features) for s in (*asking, *feeding)}
         if sum(lags.values()) > room:  # Otherwise the batch's order keeps their rows together.
             asking = sorted(asking, key=lags.__getitem__)
@@ -102,6 +104,7 @@ class Peer:
                 room -= 0 if free else update.rows
         if updates or self.released:
             self._round, self._sent_at = self._round + 1, time.monotonic()
+            self._piece_was_full = not room
             features = self._features.read(spans if row_bytes else (), on_host=not self.link.local)
             parts = self.released, updates, features, self._futures, self._finished
             self.link.send(DraftRequest(self._round, *parts))
@@ -150,6 +153,9 @@ class Peer:
     def _take(self, reply: DraftReply) -> None:
         self._sent_at, self.late, self.seconds = None, False, reply.seconds
         self.stepwise = reply.stepwise
+        if self._piece_was_full and reply.seconds > 0:
+            rows = self._piece_rows * min(2, PIECE_SECONDS / reply.seconds)
+            self._piece_rows = min(max(int(rows), 16), PIECE_ROWS)
         for sequence, progress in self.sequences.items():
             if progress.tokens and not progress.features:
                 progress.features = min(max(reply.reused.get(sequence.id, 0), 0), sequence.reused)
