@@ -57,9 +57,9 @@ class Described(Models):
             return open_drafter(self.draft_model, target, overrides)
         return super().open_drafter(target, overrides)
 
-    def _describe(self, path: Path, form: str | None) -> TargetCheckpoint:
+    def _describe(self, path: Path, named: str | None) -> TargetCheckpoint:
         config = read_target_config(path) if path.suffix == ".gguf" else folder.read_config(path)
-        form, layers = form or folder.read_format(path), len(config.stack.layers)
+        form, layers = named or folder.read_format(path), len(config.stack.layers)
         return TargetCheckpoint(config, weights_in(form, path, config.shapes(), layers, self.make))
 
 

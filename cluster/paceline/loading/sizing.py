@@ -34,8 +34,8 @@ def stored_bytes(stored: Stored, backend: Backend, looked_up: bool = False) -> i
 
 
 def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
-    """Keys that also give the values are held twice, as is a tied embedding if the head alone is
-    quantised.
+    """Keys that also give the values are held twice, as is a tied embedding if the head is
+    quantised as it loads and the checkpoint is not.
     """
     config, stored = checkpoint.config, checkpoint.weights.stored
     again = [
@@ -43,11 +43,12 @@ def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
         for index, layer in enumerate(config.stack.layers)
         if isinstance(layer.mixer, Attention) and "kk" in layer.mixer.projections
     ]
-    head = stored[config.head]
+    head, total = stored[config.head], _own_bytes(checkpoint.weights, backend)
     if config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1]):
         again.append(head)
-    copies = sum(stored_bytes(each, backend) for each in again)
-    return _own_bytes(checkpoint.weights, backend) + copies
+        if checkpoint.weights.quantized:
+            total -= stored_bytes(head, backend, looked_up=True)
+    return total + sum(stored_bytes(each, backend) for each in again)
 
 
 def drafter_bytes(

@@ -84,6 +84,31 @@ def test_four_bits_are_planned_at_their_stored_size(tmp_path):
     assert made["weight_bytes"] == pytest.approx(4.77e9, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("weights", "held", "size"),
+    [("awq", "INT4_G128", 6.18e9), ("FP8", "FP8_G128", 9.65e9), ("NVFP4", "NVFP4_SCALED", 6.44e9)],
+)
+def test_quantised_safetensors_keep_16_bit_tables(tmp_path, weights, held, size):
+    made = plan(write_pair(tmp_path, "Qwen3-8B")[0], "--weights", weights, "--drafter", "none")
+    assert made["weight_types"] == {held: held, "BF16": "bfloat16"}
+    assert made["weight_bytes"] == pytest.approx(size, rel=5e-3)
+
+
+@pytest.mark.skipif(not OUTSIDE.exists(), reason="needs published configs, in ../shared")
+@pytest.mark.parametrize(
+    ("name", "held", "size"),
+    [
+        ("Qwen--Qwen3-30B-A3B-FP8", {"FP8_G128"}, 32.1e9),
+        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", {"FP8_G128"}, 35.3e9),
+        ("nvidia--Qwen3.6-27B-NVFP4", {"FP8_G128", "NVFP4_SCALED"}, 20.47e9),
+    ],
+)
+def test_published_quantisations_are_sized_from_their_configs(name, held, size):
+    made = plan(OUTSIDE / f"{name}.json", "--drafter", "none", "--gpu-memory", 80)
+    assert made["weight_types"] == {each: each for each in held} | {"BF16": "bfloat16"}
+    assert made["weight_bytes"] == pytest.approx(size, rel=1e-2)
+
+
 def test_a_small_model_is_planned_from_its_config_alone():
     whole, described = (plan(TINY, "--drafter", ref) for ref in (TINY, f"{TINY}/config.json"))
     assert described["card_bytes"] == whole["card_bytes"]
@@ -262,7 +287,7 @@ def test_a_config_alone_gives_the_same_plan_as_the_whole_model(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ([TINY, "--weights", "AWQ"], "'AWQ' is not a format of weights. Use one of BF16"),
+        ([TINY, "--weights", "EXL2"], "'EXL2' is not a format of weights. Use one of BF16"),
         ([f"{TINY}/config.json", "--drafter", "mtp"], "has no MTP head"),
         ([TINY, "--gpu-memory", "nan"], "--gpu-memory is in GiB"),
         ([TINY, "--gpu-memory", 0], "--gpu-memory is in GiB"),

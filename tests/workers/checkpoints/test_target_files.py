@@ -35,27 +35,10 @@ def tensors_of(path):
     return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
 
-MIXED = {
-    "quant_algo": "MIXED_PRECISION",
-    "quantized_layers": {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "FP8"}},
-}
-
-
 @pytest.mark.parametrize(
     ("source", "config", "tensors", "message"),
     [
         (TINY, {"model_type": "gpt2"}, {}, "'gpt2' is not supported.*qwen3_5"),
-        (
-            TINY,
-            {"quantization_config": {"quant_method": "awq"}},
-            {},
-            "quantization_config is for awq",
-        ),
-        (TINY, {"quantization_config": {"quant_algo": "FP8"}}, {}, "is for ModelOpt FP8"),
-        (TINY, {"quantization_config": MIXED}, {}, "is for ModelOpt FP8 and NVFP4, which"),
-        (TINY, {"quantization_config": {"bits": 4, "group_size": 64}}, {}, "is for MLX"),
-        (TINY, {}, {"lm_head.weight_scale_2": torch.ones(())}, "holds NVFP4 weights"),
-        (TINY, {}, {"lm_head.qweight": torch.ones(1)}, "holds AWQ or GPTQ weights"),
         (TINY, {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_type.*'dynamic'"),
         (TINY, {"rope_scaling": {"rope_type": "llama3"}}, {}, "lacks its factor"),
         (TINY, {"hidden_size": ABSENT}, {}, "hidden_size: Field required"),
@@ -221,8 +204,8 @@ def test_a_type_without_a_kernel_is_dequantised_with_a_note(tmp_path, caplog, mo
 
 def test_a_quantisation_declared_beside_the_config_is_refused_by_name(tmp_path):
     folder = Path(edited(TINY, tmp_path))
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(PacelineError, match=r"hf_quant_config\.json.*ModelOpt NVFP4"):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT8_SQ"}}')
+    with pytest.raises(PacelineError, match=r"hf_quant_config\.json.*ModelOpt INT8_SQ"):
         open_target(str(folder))
 
 

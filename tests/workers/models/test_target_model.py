@@ -166,7 +166,7 @@ def test_other_shapes_as_transformers_saves_them(on, model_type, tmp_path):
         ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "_scale", (1, 99)),
     ],
 )
-def test_fp8_is_expanded(config, suffix, span, tmp_path):
+def test_fp8_experts_in_any_blocks(config, suffix, span, tmp_path):
     oracle, tensors = random_oracle("qwen3_moe", **MOE), {}
     oracle.save_pretrained(tmp_path / "plain")
     expanded = load_file(tmp_path / "plain" / "model.safetensors")

@@ -13,8 +13,9 @@ from paceline_workers.checkpoints.files import read_json
 from paceline_workers.checkpoints.gguf_file import SHARD, shard_names
 from paceline_workers.checkpoints.lineage import may_be_eagle
 from paceline_workers.checkpoints.pickles import PICKLED
+from paceline_workers.checkpoints.quantized.config import MODELOPT
 from paceline_workers.checkpoints.repository import Repository, files_under
-from paceline_workers.checkpoints.safetensors_files import INDEX, MODELOPT, UNINDEXED, indexed_files
+from paceline_workers.checkpoints.safetensors_files import INDEX, UNINDEXED, indexed_files
 from paceline_workers.errors import PacelineError
 
 _UNSHARDED = "model.safetensors"

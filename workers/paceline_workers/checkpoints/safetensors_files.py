@@ -1,37 +1,28 @@
-"""The safetensors files of a Hugging Face folder, with FP8 weights expanded as they are read."""
+"""The safetensors files of a Hugging Face folder."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from pydantic import PositiveInt
 from safetensors import SafetensorError, safe_open
 
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import read_json, refuse_lfs_pointer
-from paceline_workers.checkpoints.weights import Stored, Weights
+from paceline_workers.checkpoints.quantized.config import Quantization
+from paceline_workers.checkpoints.quantized.layouts import Layouts
+from paceline_workers.checkpoints.weights import Shape, Stored, Weights
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
 UNINDEXED = "model*.safetensors"
 INDEX = "model.safetensors.index.json"
-MODELOPT = "hf_quant_config.json"
-# Tensors that give away a quantisation which config.json does not declare.
-_PACKED = {".qweight": "AWQ or GPTQ", ".weight_scale_2": "NVFP4", ".scales": "MLX"}
-_UNREAD = (
-    "which Paceline cannot read. Use an unquantised checkpoint, GGUF, or FP8 whose quant_method "
-    "is fp8, fbgemm_fp8 or compressed-tensors"
-)
-# Scales for rounding activations and the cache to FP8, which Paceline does not do.
-_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")
 _TYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -47,43 +38,32 @@ class _Index(Description):
     weight_map: dict[str, str] = {}  # noqa: RUF012 - Pydantic copies defaults
 
 
-class Quantization(Description):
-    quant_method: str | None = None
-    format: str | None = None
-    quant_algo: str | None = None
-    """NVIDIA's ModelOpt writes this, and not always a method."""
-    quantized_layers: dict[str, Quantization] = {}  # noqa: RUF012
-    """Where ModelOpt mixes several."""
-    group_size: int | None = None
-    """MLX writes little else."""
-    weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
+@dataclass(frozen=True, slots=True)
+class _Extent:
+    path: Path
+    offset: int
+    size: int
+    kind: str
+    shape: Shape
+
+    def __call__(self) -> Tensor:
+        import torch
+
+        if self.kind not in _TYPES:
+            raise PacelineError(
+                f"{self.path} holds tensors of type {self.kind}, which is not supported"
+            )
+        data = torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.offset, self.size))
+        return data.view(getattr(torch, _TYPES[self.kind])).view(self.shape)
+
+    def integers(self) -> NDArray[np.int64]:
+        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        return data.view(_TYPES[self.kind]).astype(np.int64)
 
 
 def indexed_files(folder: Path) -> list[str]:
     index = parse(_Index, read_json(folder / INDEX, required=False), folder / INDEX)
     return sorted(set(index.weight_map.values()))
-
-
-def read_quantization(config: Mapping[str, Any], source: Path) -> Quantization | None:
-    stated, key = config.get("quantization_config"), "quantization_config"
-    if stated is None:
-        source, key = source.with_name(MODELOPT), "quantization"
-        if (stated := read_json(source, required=False).get(key)) is None:
-            return None
-    found = parse(Quantization, stated, source)
-    kind = found.quant_method, found.format
-    if kind[0] in ("fp8", "fbgemm_fp8", "mxfp4") or kind == (
-        "compressed-tensors",
-        "float-quantized",
-    ):
-        return found
-    if found.quant_algo:
-        each = {layer.quant_algo or "" for layer in found.quantized_layers.values()}
-        kind = "ModelOpt", " and ".join(sorted(each)) or found.quant_algo
-    method = " ".join(filter(None, kind)) or (found.group_size and "MLX")
-    if not method:
-        raise PacelineError(f"{source}: {key} lacks quant_method")
-    raise PacelineError(f"{source}: {key} is for {method}, {_UNREAD}")
 
 
 def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights:
@@ -95,14 +75,8 @@ def open_safetensors(folder: Path, quantization: Quantization | None) -> Weights
             f"{folder} lacks the shard {missing[0]}, which {INDEX} lists. Download it"
         )
     stored = {name: each for path in paths for name, each in list_tensors(path).items()}
-    for ending, method in _PACKED.items():
-        if any(name.endswith(ending) for name in stored):
-            raise PacelineError(f"{folder} holds {method} weights, {_UNREAD}")
-    weights = Weights(folder, stored)
-    if quantization:
-        weights.rename(lambda name: None if name.endswith(_ACTIVATION_SCALES) else name)
-    for name in [name for name, each in stored.items() if each.type in ("F8_E4M3", "F8_E5M2")]:
-        _attach_scale(weights, name, quantization or Quantization())
+    weights, stated = Weights(folder, stored), quantization or Quantization()
+    Layouts(weights, stated, lambda each: cast(_Extent, each.read).integers()).join()
     return weights
 
 
@@ -125,41 +99,6 @@ def list_tensors(path: Path) -> dict[str, Stored]:
     for name, entry in header.items():
         (begin, end), kind, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
         stored[name] = Stored(
-            name, shape, kind, partial(_read, path, 8 + length + begin, end - begin, kind, shape)
+            name, shape, kind, _Extent(path, 8 + length + begin, end - begin, kind, shape)
         )
     return stored
-
-
-def _read(path: Path, offset: int, size: int, kind: str, shape: tuple[int, ...]) -> Tensor:
-    import torch
-
-    if kind not in _TYPES:
-        raise PacelineError(f"{path} holds tensors of type {kind}, which is not supported")
-    data = torch.from_numpy(np.memmap(path, np.uint8, "c", offset, size))
-    return data.view(getattr(torch, _TYPES[kind])).view(shape)
-
-
-def _attach_scale(weights: Weights, name: str, quantization: Quantization) -> None:
-    """One scale serves the whole matrix, a row, or a block."""
-    weight = weights.stored[name]
-    key = f"{name}_scale" if f"{name}_scale" in weights else f"{name}_scale_inv"
-    *stack, rows, columns = (1, 1, *weight.shape)[-max(2, len(weight.shape)) :]
-    height, width = quantization.weight_block_size
-    spans = {
-        (*stack, -(-rows // height), -(-columns // width)): (height, width),
-        (*stack, rows, 1): (1, columns),
-        (1,): (rows, columns),
-        (): (rows, columns),
-    }
-    found = weights.stored[key].shape if key in weights else None
-    scale = weights.take(key, found if found in spans else next(iter(spans)))
-
-    def expand() -> Tensor:
-        import torch
-
-        down, across = spans[scale.shape]
-        scales: Tensor = torch.atleast_2d(scale.values().float())
-        scales = scales.repeat_interleave(down, -2).repeat_interleave(across, -1)
-        return weight.values().float() * scales[..., :rows, :columns]
-
-    weights.stored[name] = replace(weight, read=expand)

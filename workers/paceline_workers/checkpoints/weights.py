@@ -10,7 +10,17 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline_kernels.formats import Matrix, WeightFormat, dense, format_of, weight_format
+from paceline_kernels.formats import (
+    FLOATS,
+    Blocks,
+    Grouped,
+    Matrix,
+    Quantized,
+    WeightFormat,
+    dense,
+    format_of,
+    weight_format,
+)
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:  # Checking a file should not cost the import of torch.
@@ -31,6 +41,8 @@ class Stored:
     shape: Shape
     type: str
     read: Callable[[], Matrix]
+    spare: bool = False
+    """Dropped if the model has no place for it: AutoGPTQ wrote a bias of zeros for each matrix."""
 
     @property
     def format(self) -> WeightFormat[Any]:
@@ -45,9 +57,7 @@ class Stored:
 
     def pick_columns(self, columns: NDArray[np.intp]) -> Stored:
         """They stay quantised, unless a cut falls inside a block."""
-        whole = self
-        if not self.format.can_take(columns):
-            whole = replace(self.convert(lambda values: values), type="F32")
+        whole = self if self.format.can_take(columns) else self.expanded()
 
         def read() -> Matrix:
             matrix = whole.read()
@@ -55,6 +65,9 @@ class Stored:
             return taken
 
         return replace(whole, shape=(*self.shape[:-1], len(columns)), read=read)
+
+    def expanded(self) -> Stored:
+        return self if self.format is FLOATS else replace(self, type="F32", read=self.values)
 
     def convert(self, function: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Stored:
         return replace(
@@ -94,12 +107,17 @@ class Weights:
         """The number of parameters."""
         return sum(math.prod(stored.shape) for stored in self.stored.values())
 
+    @property
+    def quantized(self) -> bool:
+        """If so, a tied embedding is held once, even where it must be rounded as the head is."""
+        return any(stored.format is not FLOATS for stored in self.stored.values())
+
     def rename(self, rule: Callable[[str], str | None]) -> None:
         """Those that the rule gives no name are dropped."""
         before, self.stored = self.stored, {}
         for name, stored in before.items():
             if new := rule(name):
-                self._add(new, stored)
+                self.add(new, stored)
 
     def take(self, name: str, shape: Shape) -> Stored:
         """Remove a tensor, which must have this shape."""
@@ -122,28 +140,35 @@ class Weights:
         merged = self.take(name, (*first[:axis], ends[-1], *first[axis + 1 :]))
         for (part, shape), end in zip(parts.items(), ends, strict=True):
             rows = (*[slice(None)] * axis, slice(end - shape[axis], end))
-            self._add(part, merged.pick(rows, shape))
+            self.add(part, merged.pick(rows, shape))
 
     def stack(self, names: Sequence[str], into: str, shape: Shape) -> None:
-        """If the file has a tensor's slices as tensors of their own, join them."""
+        """If the file has a tensor's slices as tensors of their own, join them.
+
+        They stay quantised, unless they differ in format or each has an order of its own.
+        """
         if any(name in self for name in names):
             parts = [self.take(name, shape[1:]) for name in names]
-            self._add(into, replace(parts[0], shape=shape, read=partial(_read_stack, parts)))
+            first, *others = {part.format for part in parts}
+            if others or (isinstance(first, Grouped) and first.ordered):
+                parts = [part.expanded() for part in parts]
+            self.add(into, replace(parts[0], shape=shape, read=partial(_read_stack, parts)))
 
     def check(self, expected: Shapes, optional: Collection[str] = ()) -> None:
         """Refuse a missing, misshapen or unused tensor: any of them would give wrong numbers."""
+        self.stored = {k: v for k, v in self.stored.items() if k in expected or not v.spare}
         unused = [stored.name for name, stored in self.stored.items() if name not in expected]
         self._check_present([name for name in expected if name not in optional], unused)
         for name, stored in self.stored.items():
             self._check_shape(stored, expected[name])
             if is_integer(stored) != (name == "d2t"):
-                wanted = "integers" if name == "d2t" else "floating-point or GGUF-quantised values"
+                wanted = "integers" if name == "d2t" else "floating-point or quantised values"
                 raise PacelineError(
                     f"{self.source}: tensor {stored.name} is of type {stored.type}, but must hold "
                     f"{wanted}. Use a checkpoint that does"
                 )
 
-    def _add(self, name: str, stored: Stored) -> None:
+    def add(self, name: str, stored: Stored) -> None:
         if name in self:
             raise PacelineError(
                 f"{self.source} holds the same weights twice, as {self.stored[name].name} and as "
@@ -191,10 +216,12 @@ def held(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
     }
 
 
-def _read_stack(parts: Sequence[Stored]) -> Tensor:
-    import torch
+def _read_stack(parts: Sequence[Stored]) -> Matrix:
+    def rows(part: Stored) -> Tensor:
+        return matrix.data if isinstance(matrix := part.read(), Quantized) else matrix
 
-    stacked = torch.empty(len(parts), *parts[0].shape, dtype=parts[0].values().dtype)
+    first = rows(parts[0])
+    stacked = first.new_empty(len(parts), *first.shape)
     for place, part in zip(stacked, parts, strict=True):  # One mapping of the file at a time.
-        place.copy_(part.values())
-    return stacked
+        place.copy_(rows(part))
+    return Quantized(held, stacked) if isinstance(held := parts[0].format, Blocks) else stacked

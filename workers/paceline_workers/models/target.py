@@ -151,6 +151,7 @@ def _build_tables(build: Builder, head: str, ids: Tensor | None) -> tuple[Embedd
     backend, table = build.backend, build.read(stack.EMBEDDING)
     if ids is not None:
         return backend.embedding(table), backend.linear([build.read(head)[ids.long()]])
-    if head == stack.EMBEDDING and backend.ties(format_of(table), table.shape[1]):
+    ties = build.weights.quantized or backend.ties(format_of(table), table.shape[1])
+    if head == stack.EMBEDDING and ties:
         return backend.tied(table)
     return backend.embedding(table), build.linear([head.removesuffix(".weight")])

@@ -19,11 +19,11 @@ from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.lineage import folder_format, may_be_eagle
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.pickles import PICKLED, list_pickled
+from paceline_workers.checkpoints.quantized.config import read_quantization
 from paceline_workers.checkpoints.rope import ROPE_KEYS
 from paceline_workers.checkpoints.safetensors_files import (
     UNINDEXED,
     open_safetensors,
-    read_quantization,
 )
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
 from paceline_workers.checkpoints.targets import TargetConfig

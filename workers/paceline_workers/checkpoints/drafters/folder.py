@@ -30,8 +30,9 @@ from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.gguf_names import inverse
 from paceline_workers.checkpoints.lineage import FolderFormat, folder_format
 from paceline_workers.checkpoints.overrides import Overrides
+from paceline_workers.checkpoints.quantized.config import read_quantization
 from paceline_workers.checkpoints.rope import ROPE_KEYS
-from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
+from paceline_workers.checkpoints.safetensors_files import open_safetensors
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Mlp
 from paceline_workers.checkpoints.targets.merged import split_merged
 from paceline_workers.checkpoints.weights import Weights

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline_workers.checkpoints.drafters.checks import check_pair
 from paceline_workers.checkpoints.drafters.config import DrafterCheckpoint, DrafterConfig
-from paceline_workers.checkpoints.formats import Maker, weights_in
+from paceline_workers.checkpoints.formats import Form, Maker, weights_in
 from paceline_workers.checkpoints.gguf_file import GgufFile
 from paceline_workers.checkpoints.gguf_names import inverse, translate
 from paceline_workers.checkpoints.overrides import Overrides
@@ -69,13 +69,14 @@ def read(
 
 
 def describe(
-    target: TargetConfig, overrides: Overrides, form: str, make: Maker
+    target: TargetConfig, overrides: Overrides, form: Form, make: Maker
 ) -> DrafterCheckpoint[MtpConfig]:
     """From the target's description alone, with weights in the format `form`."""
     _require_head(target)
     overrides.allow_only((), f"{target.source} holds an MTP head")
     config = _config(target.stack, target.vocab_size)
-    return DrafterCheckpoint(config, weights_in(form, target.source, config.shapes(), 1, make))
+    weights = weights_in(form, target.source, config.shapes(), 1, make, folder.MTP_PREFIX)
+    return DrafterCheckpoint(config, weights)
 
 
 def _require_head(target: TargetConfig) -> None:

@@ -10,7 +10,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.lineage import folder_format
-from paceline_workers.checkpoints.safetensors_files import open_safetensors, read_quantization
+from paceline_workers.checkpoints.quantized.config import Quantization, read_quantization
+from paceline_workers.checkpoints.safetensors_files import open_safetensors
 from paceline_workers.checkpoints.stack import HEAD
 from paceline_workers.checkpoints.targets.config import (
     TargetCheckpoint,
@@ -101,12 +102,12 @@ def read_tensors(folder: Path) -> tuple[TargetConfig, Family, Weights]:
     return replace(config, has_mtp_head=mtp), family, weights
 
 
-def read_format(folder: Path) -> str:
+def read_format(folder: Path) -> str | Quantization:
     """That of its weights, by config.json alone. Any unquantised one loads as another does."""
     source = config_file(folder)
     if not (quantization := read_quantization(read_json(source), source)):
         return "BF16"
-    return "MXFP4" if quantization.quant_method == "mxfp4" else "FP8"
+    return "MXFP4" if quantization.quant_method == "mxfp4" else quantization
 
 
 def _our_name(name: str, family: Family) -> str | None:
