@@ -13,6 +13,7 @@ from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline.frontend.reply.syntax import CALL_SYNTAXES
 from paceline.frontend.request.chat import Chat
 from paceline_workers.checkpoints.targets import read_target_config
+from paceline_workers.errors import PacelineError
 from tests.cluster.families import FAMILIES, WRITE
 from tests.support import TINY
 
@@ -159,3 +160,22 @@ def test_tools_that_a_template_does_not_show_are_listed_with_its_own_syntax():
         '[TOOL_CALLS]<its name>[ARGS]<a JSON object>\nThese are the tools:\n{"name": "write"'
         in (render(chat_of("u"), tools=TOOLS))
     )
+
+
+@pytest.mark.parametrize(
+    ("taken", "asked", "given"),
+    [
+        ("low medium xhigh", "high", "xhigh"),
+        ("low medium xhigh", "medium", "medium"),
+        ("low medium xhigh", "none", "low"),
+        ("none high", "minimal", "high"),
+        ("none high", "max", "high"),
+        ("none high", "none", "none"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(taken, asked, given):
+    check = f"reasoning_effort is defined and reasoning_effort not in {taken.split()}"
+    render = Renderer(turns(check) + "|{{ reasoning_effort }} {{ enable_thinking }}")
+    assert render(chat_of("u"), reasoning_effort=asked).endswith(f"|{given} {asked != 'none'}")
+    with pytest.raises(PacelineError, match="refuses"):
+        render(chat_of("u"), reasoning_effort=asked, chat_template_kwargs={"reasoning_effort": 1})

@@ -16,8 +16,10 @@ def template_inputs(chat: Chat, template: Template) -> tuple[list[Json], Json]:
     messages = [_plain(message) for message in chat.messages]
     variables: Json = {}
     if effort := chat.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = {"enable_thinking": effort != "none"}
     variables |= chat.chat_template_kwargs
+    if effort and "reasoning_effort" not in variables:
+        variables["reasoning_effort"] = template.nearest_effort(effort, variables)
     if template.calls is None:
         messages = list(calls_as_text(messages))
     elif template.calls is CALL_SYNTAXES["llama"]:

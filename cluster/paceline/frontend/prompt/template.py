@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from paceline.frontend.prompt.repairs import with_arguments
 from paceline.frontend.reply.syntax import CALL_SYNTAXES, HERMES, TAG, THINKINGS, CallSyntax
 from paceline.frontend.reply.values import dumped
+from paceline.frontend.request.chat import Effort
 from paceline.frontend.request.fields import Json
 from paceline_workers.errors import PacelineError
 
@@ -62,6 +63,15 @@ class Template:
         return self._lists_tools and bool(
             self._try([_QUESTION], True, variables | {"tools": tools})
         )
+
+    def nearest_effort(self, asked: Effort, variables: Json) -> str:
+        """Some refuse all but their own few levels. Of two that are as near, the higher wins."""
+        levels = get_args(Effort)
+        others = sorted(levels[:0:-1], key=lambda e: abs(levels.index(e) - levels.index(asked)))
+        for effort in (asked, *others):
+            if self._try([_QUESTION], True, variables | {"reasoning_effort": effort}):
+                return effort
+        return asked
 
     def outline(
         self, messages: list[Json], reply: bool, variables: Json
