@@ -40,6 +40,8 @@ FUSSY = {
     "one system": turns("m.role == 'system' and not loop.first"),
     "no system": turns("m.role == 'system'"),
     "drops system": turns(text="m.content * (m.role != 'system' or loop.first)"),
+    "hoists system": "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    + turns(text="m.content * (m.role != 'system')"),
     "alternates": turns(_OUT_OF_TURN),
     "mute calls": turns(text=_MUTE_CALLS),
     "alternates and mute": turns(_OUT_OF_TURN, _MUTE_CALLS),
@@ -132,6 +134,7 @@ def call(at):
             "susau",
             "|system:text0.|user:text1.\n\ntext2.|assistant:text3.|user:text4.",
         ),
+        ("hoists system", "suas", "text0.|system:|user:text1.|assistant:text2.|user:text3."),
         ("no system", "su", "|user:text0.\n\ntext1."),
         ("alternates", "uu", "|user:text0.\n\ntext1."),
         ("alternates", "uctu", f"|assistant:{call('1a')}|tool:text2.|assistant:OK.|user:text3."),

@@ -76,13 +76,16 @@ class Template:
     def outline(
         self, messages: list[Json], reply: bool, variables: Json
     ) -> tuple[list[Json], Callable[[list[Json]], bool]]:
-        """The messages with a short mark for each text, and a test of whether all are rendered."""
+        """The messages with a short mark for each text, and a test of whether all are rendered.
+
+        None may move ahead of the user's first, or each turn would change the prompt's start.
+        """
         numbers = itertools.count(2)
-        marks = {_NAME} if "tools" in variables else set()
+        marks = [_NAME] if "tools" in variables else []
         variables = variables | {"tools": [_TOOL]} if marks else variables
 
         def mark() -> str:
-            marks.add(text := f"PROBE{next(numbers)}END")
+            marks.append(text := f"PROBE{next(numbers)}END")
             return text
 
         def marked(message: Json) -> Json:
@@ -93,11 +96,19 @@ class Template:
                 message, lambda a: mark() if isinstance(a, str) else {_KEY: mark()}
             )
 
+        outline = list(map(marked, messages))
+        asked = (m["content"] for m in outline if m["role"] == "user" and m["content"].strip())
+        first = next(asked, None)
+
+        def from_first(found: list[str]) -> set[str]:
+            return set(itertools.dropwhile(lambda each: each != first, found))
+
         def keeps(outline: list[Json]) -> bool:
             text = self._try(list(map(self.spelling.spell, outline)), reply, variables)
-            return bool(text) and marks <= set(_MARK.findall(text))
+            found = _MARK.findall(text)
+            return bool(text) and {*marks} <= {*found} and from_first(marks) <= from_first(found)
 
-        return list(map(marked, messages)), keeps
+        return outline, keeps
 
     def reasoning_after(self, prompt: str, begun: str) -> Literal["no", "maybe", "open"]:
         """`begun` is the start of the reply, if the prompt ends with one."""
