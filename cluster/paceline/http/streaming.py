@@ -19,7 +19,6 @@ KEEP_ALIVE_SECONDS = 5.0
 ADMISSION_SECONDS = 2.0
 """A target that has not refused a request by now is taken to have accepted it."""
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_COMMENT = ":\n\n"
 
 
 class EventStream(StreamingResponse):
@@ -50,7 +49,7 @@ class EventStream(StreamingResponse):
         try:
             while True:
                 while not await self._arrives(KEEP_ALIVE_SECONDS):
-                    yield _COMMENT
+                    yield self._encode(self._reply.waiting())
                 if (delta := self._coming.result()) is None:
                     break
                 yield self._encode(self._reply.events(delta))
@@ -62,10 +61,10 @@ class EventStream(StreamingResponse):
             yield "data: [DONE]\n\n"
 
     def _encode(self, events: Iterable[Json]) -> str:
-        """Without events, a comment keeps the connection alive while text is held back."""
+        """Without events, a comment keeps the connection alive."""
         text = "".join(
             (f"event: {each['type']}\n" if self._reply.named_events else "")
             + f"data: {json.dumps(each, separators=(',', ':'))}\n\n"
             for each in events
         )
-        return text or _COMMENT
+        return text or ":\n\n"

@@ -1,6 +1,7 @@
 """A stream whose target is slow to start."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -10,12 +11,14 @@ from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
 from paceline.http import streaming
 from paceline.http.dialects.completions import CompletionBody
+from paceline.http.dialects.responses import ResponsesBody
 from paceline_workers.requests import Commit
+from tests.cluster.scripted import TEMPLATES
 from tests.support import TINY
 
 
 class Client:
-    """Its target does nothing until two comments have come."""
+    """Its target does nothing until two keep-alives have come."""
 
     def __init__(self, outcome):
         self.outcome, self.sent, self.freed = outcome, [], False
@@ -41,24 +44,40 @@ class Client:
         if len(self.sent) == 3:
             self.waited.set()
 
-    async def run(self):
-        frontend = Frontend(resolve_models(Settings(model=TINY, drafter="lookup")), self.target)
-        reply = await CompletionBody.read({"prompt": "Hi"}).start(frontend)
+    async def run(self, body):
+        settings = Settings(model=TINY, drafter="lookup", chat_template=TEMPLATES["plain"])
+        frontend = Frontend(resolve_models(settings), self.target)
+        reply = await body.start(frontend)
         await streaming.EventStream(reply)({"type": "http"}, self.receive, self.send)
         assert self.freed
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    for name in ("KEEP_ALIVE_SECONDS", "ADMISSION_SECONDS"):
+        monkeypatch.setattr(streaming, name, 0.01)
 
 
 @pytest.mark.parametrize(
     ("outcome", "expected"),
     [("finish", b'"finish_reason":"length"'), ("fail", b"too late"), ("hang up", b"")],
 )
-def test_headers_and_keep_alives_come_before_the_first_token(monkeypatch, outcome, expected):
-    for name in ("KEEP_ALIVE_SECONDS", "ADMISSION_SECONDS"):
-        monkeypatch.setattr(streaming, name, 0.01)
+def test_headers_and_keep_alives_come_before_the_first_token(outcome, expected):
     client = Client(outcome)
-    asyncio.run(client.run())
+    asyncio.run(client.run(CompletionBody.read({"prompt": "Hi"})))
     start, *rest = client.sent
     assert (start["status"], dict(start["headers"])[b"x-accel-buffering"]) == (200, b"no")
     body = b"".join(message["body"] for message in rest)
     assert body.startswith(b":\n\n:\n\n")
     assert expected in body
+
+
+def test_a_response_s_keep_alives_are_events():
+    client = Client("finish")
+    asyncio.run(client.run(ResponsesBody.read({"input": "Hi"})))
+    lines = b"".join(message["body"] for message in client.sent[1:]).splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    kinds = [event["type"].removeprefix("response.") for event in events]
+    assert kinds[:3] == ["created", "in_progress", "in_progress"]
+    assert (kinds.count("created"), kinds[-1]) == (1, "incomplete")
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))

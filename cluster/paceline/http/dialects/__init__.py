@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from paceline.frontend.frontend import Frontend
@@ -27,6 +27,10 @@ class Reply(ABC):
 
     @abstractmethod
     def events(self, delta: Delta) -> Iterator[Json]: ...
+
+    def waiting(self) -> Iterable[Json]:
+        """Events that keep a silent stream alive, if a comment will not do."""
+        return ()
 
     def failure(self, error: Exception) -> Json:
         return describe_error(error)[1]

@@ -168,6 +168,14 @@ class ResponsesReply(BlockReply):
         self._echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         self._numbers = itertools.count()
 
+    def waiting(self) -> Iterator[Json]:
+        """Codex gives up after five minutes without an event, and a comment is not one."""
+        if not self._begun:
+            self._begun = True
+            yield from self._begin()
+        elif not self.blocks:
+            yield self._event("in_progress", response=self._message(None))
+
     def failure(self, error: Exception) -> Json:
         fault = {"code": "server_error", "message": describe_error(error)[1]["error"]["message"]}
         return self._event(
