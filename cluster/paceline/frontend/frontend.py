@@ -85,7 +85,7 @@ class Frontend:
         limits = [
             self._max_tokens(len(each.tokens), options, default_max_tokens) for each in prompts
         ]
-        shared = await self._shared(options, reading, chat)
+        shared = await self._shared(options, reading, chat, max(limits))
         loose: set[str] = set()
         if shared.grammar:
             loose = await asyncio.to_thread(unenforced, options.structured_outputs, reading)
@@ -109,7 +109,9 @@ class Frontend:
                 )
         return Answer(shared.id, self.models.name, options, self.tokenizer, completions, loose)
 
-    async def _shared(self, options: Options, reading: Reading, chat: Chat | None) -> Request:
+    async def _shared(
+        self, options: Options, reading: Reading, chat: Chat | None, max_tokens: int
+    ) -> Request:
         """What all of a call's requests have in common."""
         for name in ("logit_bias", "stop_token_ids"):
             self.prompter.check_ids(name, getattr(options, name))
@@ -162,7 +164,7 @@ class Frontend:
             grammar=grammar,
             grammar_prefix=begun,
             reasoning_limit=self._reasoning_limit(
-                chat.thinking_token_budget if chat else None, reading
+                chat.thinking_token_budget if chat else None, reading, max_tokens
             ),
             prediction=prediction,
             logprobs=options.logprobs,
@@ -185,8 +187,10 @@ class Frontend:
             return secrets.randbits(63)
         return options.seed + choice * _GOLDEN_STEP
 
-    def _reasoning_limit(self, budget: int | None, reading: Reading) -> ReasoningLimit | None:
-        if budget is None or reading.reasoning == "no":
+    def _reasoning_limit(
+        self, budget: int | None, reading: Reading, max_tokens: int
+    ) -> ReasoningLimit | None:
+        if budget is None or budget >= max_tokens or reading.reasoning == "no":
             return None
         thinking = reading.thinking
         opener, closer = map(

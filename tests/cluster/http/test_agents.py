@@ -74,6 +74,14 @@ def test_each_way_to_display_thinking_is_known(server, display):
     assert (response.status_code, response.headers.get("X-Paceline-Skipped")) == (200, None)
 
 
+def test_a_thinking_budget_that_cannot_be_reached_needs_no_token_to_end_it(serve):
+    with Scripted(serve, "qwen3", "spelt", max_model_len=64) as server:
+        for budget, status in ((31999, 200), (4, 400)):
+            thinking = {"type": "enabled", "budget_tokens": budget}
+            body = asking("messages", "Hi", 32000) | {"thinking": thinking}
+            assert server.http.post("/v1/messages", json=body).status_code == status
+
+
 def test_a_model_has_several_names(server):
     assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["m", "alias"]
     assert server.http.get("/v1/models/alias").json()["id"] == "alias"
