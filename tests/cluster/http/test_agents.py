@@ -114,6 +114,7 @@ SHELL = {"name": "sh", "input_schema": {}}
 RUN = {"type": "function", "name": "sh"}
 SKIPPED = [
     ("messages", {"safeguards": [1], "novel": None}, "safeguards"),
+    ("messages", {"diagnostics": {"previous_message_id": "msg_1"}}, "diagnostics"),
     ("messages", {"thread": {"type": "create"}}, "thread"),
     ("messages", {"thinking": {"type": "disabled", "binding": {}}}, "thinking.binding"),
     ("messages", {"thinking": {"type": "disabled", "display": "haiku"}}, "display"),
