@@ -13,7 +13,7 @@ from paceline.frontend.preflight import resolve_models
 from paceline.http.api import create_app
 from paceline.http.dialects.response_tools import FreeformStream
 from paceline_workers.requests import Commit
-from tests.cluster.families import ARGUMENTS, FAMILIES, WRITE
+from tests.cluster.families import ARGUMENTS, FAMILIES, TEXT, WRITE
 from tests.cluster.scripted import HELLO, MODELS
 
 WHOLE = json.dumps(ARGUMENTS, ensure_ascii=False)
@@ -131,3 +131,31 @@ def test_a_custom_tool_s_text_is_decoded_piece_by_piece():
     stream = FreeformStream()
     texts = [stream.more("".join(pieces[: at + 1]), each) for at, each in enumerate(pieces)]
     assert texts == ["", "", "a", '"', "\\", "\n", "\\", "", "", ""]
+
+
+def test_a_custom_tool_s_text_under_another_name_comes_at_the_end():
+    pieces, stream = ['{"op": "add", "patch": "', "the text", '"', "}"], FreeformStream()
+    texts = [stream.more("".join(pieces[: at + 1]), each) for at, each in enumerate(pieces)]
+    assert texts == ["", "", "", "the text"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n == "qwen3-coder" else pytest.mark.long) for n in FAMILIES],
+)
+def test_a_custom_tool_in_a_namespace_streams_in_each_syntax(name):
+    server = Server(FAMILIES[name].template)
+    reply = FAMILIES[name].reply.replace("write", "files__write").replace("text", "input")
+    server.tokens = server.tokenizer.encode(reply, False)
+    tool = {"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "write"}]}
+    whole, events = server.ask("responses", input="Hi", tools=[tool])
+    pieces = defaultdict(list)
+    for event in events:
+        if event["type"] == "response.custom_tool_call_input.delta":
+            pieces[event["output_index"]].append(event["delta"])
+    assert list(map("".join, pieces.values())) == [TEXT] * 2
+    for index, each in pieces.items():
+        item = whole["output"][index]
+        assert (item["namespace"], item["name"], item["input"]) == ("files", "write", TEXT)
+        assert len(each) > 5

@@ -112,8 +112,11 @@ def freeform_input(arguments: str) -> str:
     """As much of a custom tool's text as the arguments so far hold."""
     with suppress(ValueError):
         match pydantic_core.from_json(arguments, allow_partial="trailing-strings"):
-            case dict(values):  # A model may misname the one argument.
-                return next((each for each in values.values() if isinstance(each, str)), "")
+            case {"input": str(text)}:
+                return text
+        # A model may misname the one argument, which shows only once the arguments are whole.
+        values = pydantic_core.from_json(arguments).values()
+        return max((each for each in values if isinstance(each, str)), key=len, default="")
     return ""
 
 
