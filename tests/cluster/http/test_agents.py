@@ -67,6 +67,13 @@ def test_a_past_call_that_was_cut_short_does_not_spoil_the_conversation(server):
         assert server.http.post(f"/v1/{route}", json=body).status_code == 200
 
 
+def test_a_last_turn_that_calls_is_kept_whole_and_not_continued(server, prompts):
+    use = {"type": "tool_use", "id": "c", "name": "sh", "input": {"cmd": "ls"}}
+    body = {"messages": [*HELLO, turn(HI, use, role="assistant")], "max_tokens": 1}
+    assert server.http.post("/v1/messages", json=body).status_code == 200
+    assert '"ls"' in prompts()[0]
+
+
 @pytest.mark.parametrize("display", ["updates", "titles"])
 def test_each_way_to_display_thinking_is_known(server, display):
     body = asking("messages", "Hi") | {"thinking": {"type": "adaptive", "display": display}}

@@ -193,10 +193,12 @@ class MessagesBody(Body, Templated):
         choice, kept = self.tool_choice, {"name", "description", "parameters", "strict"}
         choices = {"any": "required", "tool": {"function": {"name": choice.name}}}
         thinks = {"enable_thinking": self.thinking.type != "disabled"}
+        last = self.messages[-1]
+        calls = any(block.type == "tool_use" for block in last.content)
         return Chat.read(
             {
                 "messages": system + [each for turn in self.messages for each in turn.messages()],
-                "continue_final_message": self.messages[-1].role == "assistant",
+                "continue_final_message": last.role == "assistant" and not calls,
                 "tools": [{"function": tool.model_dump(include=kept)} for tool in self.tools],
                 "tool_choice": choices.get(choice.type, choice.type),
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
