@@ -134,6 +134,7 @@ def call(at):
             "susau",
             "|system:text0.|user:text1.\n\ntext2.|assistant:text3.|user:text4.",
         ),
+        ("one system", "suctss", f"{call('2a')}|tool:text3.\n\ntext4.\n\ntext5."),
         ("hoists system", "suas", "text0.|system:|user:text1.|assistant:text2.|user:text3."),
         ("no system", "su", "|user:text0.\n\ntext1."),
         ("alternates", "uu", "|user:text0.\n\ntext1."),

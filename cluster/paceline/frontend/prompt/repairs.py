@@ -53,9 +53,16 @@ def arguments_as_objects(messages: list[Json]) -> Iterator[Json]:
 
 
 def late_system_as_user(messages: list[Json]) -> Iterator[Json]:
+    """One after a result joins that. At a user's turn, templates drop all the reasoning so far."""
     first = int(messages[0]["role"] == "system")
     yield from messages[:first]
-    yield from system_as_user(messages[first:])
+    runs: list[list[Json]] = []
+    for message in messages[first:]:
+        if message["role"] == "system" and runs and runs[-1][0]["role"] == "tool":
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    yield from system_as_user(list(map(merged, runs)))
 
 
 def system_as_user(messages: list[Json]) -> Iterator[Json]:
