@@ -1,5 +1,6 @@
 """`paceline serve --learn` on real Ray, from the first reply to a restart."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,13 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from paceline.config import Settings
+from paceline.deployments.serve_config import serve_config
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster
+from tests.end_to_end.nodes import private_environment
+from tests.end_to_end.test_deploy import Head
 from tests.support import PROMPT, TINY
 
 pytestmark = [pytest.mark.ray, pytest.mark.long]
 
-LAYOUTS = {"split": ["--targets", "2"], "colocated": ["--placement", "colocated"]}
+
+@contextlib.contextmanager
+def serving(folder, how):
+    learn = str(folder / "learned")
+    if how == "serve deploy":
+        config = serve_config(Settings(model=TINY, learn=learn, cpu_threads=1), "127.0.0.1", 0)
+        with private_environment() as variables, Head(folder, variables).serving(config) as cluster:
+            yield cluster
+    else:
+        options = [TINY, "--learn", learn, "--cpu-threads", "1", *how.split()]
+        with Cluster.serve(folder / "log", *options) as cluster:
+            yield cluster
 
 
 def complete(cluster, number, mode="auto", **fields):
@@ -30,16 +46,14 @@ def trainers(cluster):
     return [p for p in cluster.processes() if "paceline.loading.learner" in p.cmdline()]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_drafter_is_learned_swapped_in_under_requests_and_kept(tmp_path, layout):
-    options = [TINY, "--learn", str(tmp_path / "learned"), "--cpu-threads", "1", *LAYOUTS[layout]]
-
+@pytest.mark.parametrize("how", ["--targets 2", "--placement colocated", "serve deploy"])
+def test_a_drafter_is_learned_swapped_in_under_requests_and_kept(tmp_path, how):
     def probe(cluster):
         tokens, rounds = complete(cluster, 999, "tree", cache_salt="private")
         assert tokens == plain
         return rounds
 
-    with Cluster.serve(tmp_path / "log", *options) as cluster:
+    with serving(tmp_path, how) as cluster:
         plain, _ = complete(cluster, 999, "off", cache_salt="private")
         before = probe(cluster)
         with ThreadPoolExecutor(8) as pool:
@@ -52,11 +66,11 @@ def test_a_drafter_is_learned_swapped_in_under_requests_and_kept(tmp_path, layou
         running = trainers(cluster)
         assert len(running) == cluster.sizes()["targets"]
         assert {os.sched_getscheduler(each.pid) for each in running} == {os.SCHED_IDLE}
-        assert {os.getsid(each.pid) for each in running} == {os.getsid(cluster.process.pid)}
+        assert {os.getsid(each.pid) for each in running} == {os.getsid(running[0].ppid())}
         running[0].parent().send_signal(signal.SIGKILL)
         eventually(
             lambda: not running[0].is_running() or running[0].status() == psutil.STATUS_ZOMBIE
         )
 
-    with Cluster.serve(tmp_path / "log", *options) as cluster:
+    with serving(tmp_path, how) as cluster:
         eventually(lambda: probe(cluster) < before / 1.15)

@@ -116,6 +116,7 @@ def train(
         shutil.rmtree(work)
     drafter = f"{out}+lookup"
     if unseen := run.unseen():
+        gc.collect()
         served = settings.model_copy(update={"drafter": drafter})
         asyncio.run(_measure(served, unseen[:_MOST_MEASURED], max_tokens, until=began + seconds))
     else:

@@ -64,7 +64,9 @@ class Drafter:
 
     def _replace(self, engine: "DrafterEngine") -> None:
         """Targets find their links closed, take new leases, and bring this engine up to date."""
-        old, self._server = self._server, type(self._server)(engine, ray.util.get_node_ip_address())
+        from paceline_workers.link.server import DraftServer
+
+        old, self._server = self._server, DraftServer(engine, ray.util.get_node_ip_address())
         old.close()
         engine.busy_seconds += old.engine.busy_seconds
 

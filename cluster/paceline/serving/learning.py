@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import pickle
@@ -35,9 +36,6 @@ class Learning:
         self.progress = folder.read().progress
         self.recorder = Recorder(Corpus(folder.replies), engine.features, settings.learn_max_bytes)
         self._tasks = asyncio.gather(self._watch(), _keep_trainer(settings, models))
-
-    def close(self) -> None:
-        self._tasks.cancel()
 
     async def _watch(self) -> None:
         while True:
@@ -99,6 +97,7 @@ class Promotions:
                 if await asyncio.to_thread(self._latest) != self._loaded:
                     if self._gpu_share:  # A drafter fills its share, so the old one goes first.
                         use(DrafterEngine(None, self._models.open_sources(self._settings)))
+                        gc.collect()
                     use(await asyncio.to_thread(self.load))
             except Exception:
                 logger.exception("The drafter could not be replaced")

@@ -137,3 +137,12 @@ def test_what_a_crash_leaves_is_cleared_away(folder, start):
     assert start().advance()
     assert (partial.exists(), cut.exists()) == (False, False)
     assert drafter_engine(folder.drafter).proposer
+
+
+def test_a_backlog_is_no_longer_than_what_is_still_stored(folder, start):
+    record(folder, map(hot, range(70)))
+    state = folder.read()
+    state.progress.tokens = 10**9
+    folder.write(state)
+    late = start()
+    assert [late.advance(), late.advance()] == [True, False]

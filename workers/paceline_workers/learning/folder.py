@@ -19,7 +19,7 @@ class Progress(BaseModel):
     tokens: NonNegativeInt = 0
     """Of all the replies that have ever been taken for training."""
     anchors: NonNegativeInt = 0
-    """Trained on, in the cycles that have ended."""
+    """Trained on in the cycles that have ended, or passed over."""
     cycles: NonNegativeInt = 0
     step: NonNegativeInt = 0
     steps: NonNegativeInt = 0

@@ -62,8 +62,11 @@ class Learner:
         if not training or len(unseen) < MIN_HELD_OUT:
             return False
 
-        anchors = min(owed, MAX_CYCLE, MIN_CYCLE + progress.anchors)
-        trainer = self._train(training, anchors / _tokens(training.values()))
+        # Nothing is owed for replies that were evicted before the trainer got to them.
+        tokens = _tokens(training.values())
+        progress.anchors += max(0, round(owed - RECIPE.epochs * tokens))
+        anchors = min(owed, RECIPE.epochs * tokens, MAX_CYCLE, MIN_CYCLE + progress.anchors)
+        trainer = self._train(training, anchors / tokens)
         candidate = self._folder.drafter.with_suffix(".candidate")
         trainer.export(candidate, f"Drafter for {Path(self._state.model).name}")
         self._judge(candidate, list(unseen.values()))
