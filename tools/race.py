@@ -7,7 +7,9 @@ root can raise them again.
 import asyncio
 import contextlib
 import os
+import random
 import shlex
+import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +28,7 @@ from paceline.commands.support.prompts import Prompt, read_prompts
 from paceline.config import Settings
 from paceline.frontend.request.options import Options
 
-_FIRST_PORT = 23_400
+_PORTS = range(20_000, 30_000)  # Below the ephemeral range, from which Ray takes many.
 _START_SECONDS = 300
 
 
@@ -39,7 +41,7 @@ class Field:
 
     @contextlib.asynccontextmanager
     async def server(self, command: Sequence[str]) -> AsyncIterator[Client]:
-        port = _FIRST_PORT + len(self._servers)
+        port = _free_port()
         process = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)])
         self._servers.append(process)
         try:
@@ -60,6 +62,14 @@ class Field:
             return await client(prompt, options)
 
         return ask
+
+
+def _free_port() -> int:
+    """On a port that is taken, another run's server would answer in place of ours."""
+    for port in random.sample(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")
 
 
 def _renice(server: psutil.Process, niceness: int) -> None:
