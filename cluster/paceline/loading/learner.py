@@ -5,6 +5,7 @@ It reads its settings from stdin, and ends when that closes.
 
 import fcntl
 import logging
+import math
 import os
 import pickle
 import signal
@@ -32,12 +33,14 @@ def _learn(settings: Settings, models: Models, folder: LearningFolder) -> None:
     from paceline.loading.backends import cpu_threads
     from paceline.loading.engines import load_drafter
     from paceline_workers.drafter.engine import DrafterEngine
+    from paceline_workers.drafter.stepwise import proposer
     from paceline_workers.learning.learner import Learner
 
     def load(path: Path | None) -> DrafterEngine:
         chosen = with_drafter(settings, models, path) if path else (settings, models)
         return load_drafter(*chosen, gpu_share=0)
 
+    proposer.MAX_SECONDS = math.inf  # Or a busy server would make its drafter look worse here.
     torch.set_num_threads(cpu_threads(settings))
     learner = Learner(folder, models.open_target(), configured(models), load)
     while True:

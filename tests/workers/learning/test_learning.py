@@ -78,7 +78,8 @@ def test_a_folder_is_for_one_model_in_any_format_and_of_one_version(tmp_path):
     folder, qwen = LearningFolder(str(tmp_path / "a" / "b")), TARGETS / "qwen3"
     folder.claim("first", open_target(str(qwen / "hf")))
     folder.claim("a copy", open_target(str(qwen / "model-f32.gguf")))
-    assert folder.path.stat().st_mode & 0o777 == 0o700
+    for private in (folder.path, Corpus(folder.replies).folder):
+        assert private.stat().st_mode & 0o777 == 0o700
     with pytest.raises(PacelineError, match="from first, which is not the same model as tiny"):
         folder.claim("tiny", tiny_target())
     with pytest.raises(PacelineError, match="Name a folder that is new or empty"):

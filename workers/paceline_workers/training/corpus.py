@@ -56,7 +56,7 @@ class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' text.
         except OSError as error:
             raise PacelineError(f"cannot make the folder {folder}: {error.strerror}") from None
 
