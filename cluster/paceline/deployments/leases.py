@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 import uuid
 from collections.abc import AsyncIterator, Callable
+from functools import cache
 from typing import Any
 
 from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, cancel, send
@@ -15,6 +17,7 @@ from paceline_workers.link.messages import Link
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_warn_once = cache(logger.warning)
 
 
 class Leases:
@@ -55,6 +58,8 @@ class Leases:
                 async with asyncio.timeout(CALL_TIMEOUT_SECONDS):
                     lease = await anext(response)
                 link = await self._connect(lease)
+            except ssl.SSLError as error:
+                _warn_once(f"No link to a drafter, because TLS failed: {error}")
             except Exception as error:
                 logger.debug("No drafter for now: %r", error)
             yield link

@@ -6,6 +6,7 @@ import time
 
 from pydantic import TypeAdapter
 
+from paceline_workers.link.tls import ray_tls
 from paceline_workers.link.wire import MAX_FRAME_BYTES, Connection, Frame, decode
 
 _TICKET = TypeAdapter(str)
@@ -16,7 +17,7 @@ class Admission:
     """`ticket` and `is_connected` may be called from any thread."""
 
     def __init__(self) -> None:
-        self._secret = secrets.token_hex(16)
+        self._secret, self._tls = secrets.token_hex(16), ray_tls(server=True)
         self._deadlines: dict[Connection, float] = {}
         self._holders: dict[Connection, str] = {}
 
@@ -28,6 +29,8 @@ class Admission:
 
     def meet(self, sock: socket.socket) -> Connection:
         """A stranger gets few bytes and little time."""
+        if self._tls:  # The handshake happens as it is read, so a slow one holds up nobody.
+            sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         connection = Connection(sock, _STRANGER_BYTES)
         self._deadlines[connection] = time.monotonic() + _STRANGER_SECONDS
         return connection

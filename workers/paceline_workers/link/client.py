@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from paceline_workers.link.lease import Lease
 from paceline_workers.link.messages import DraftReply, DraftRequest
+from paceline_workers.link.tls import ray_tls
 from paceline_workers.link.wire import Connection, Frame, decode
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,10 @@ class SocketLink:
 
     def __init__(self, lease: Lease, timeout: float) -> None:
         """Connect and show the ticket. Raises OSError unless the drafter accepts it in time."""
-        self._connection = Connection(socket.create_connection((lease.host, lease.port), timeout))
+        tls, sock = ray_tls(server=False), socket.create_connection(lease[:2], timeout)
+        self._connection = Connection(
+            tls.wrap_socket(sock, server_hostname=lease.host) if tls else sock
+        )
         self._selector = selectors.PollSelector()
         self._selector.register(self._connection.socket, selectors.EVENT_READ)
         self.alive = True

@@ -5,8 +5,10 @@ go from the sender's tensor to the receiver's with no copy on either side.
 """
 
 import socket
+import ssl
 import struct
 from collections import deque
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -17,6 +19,7 @@ from torch import Tensor
 MAX_FRAME_BYTES = 64 * 2**20
 _LENGTHS = struct.Struct(">II")
 _TENSOR_TYPES = (torch.float32, torch.bfloat16)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 T = TypeVar("T")
 
@@ -74,17 +77,15 @@ class Connection:
     def pump(self) -> None:
         """Move what bytes can be moved. Raises OSError once the other end has gone."""
         self._write()
-        try:
-            if self._unfilled:
-                count = self.socket.recv_into(self._unfilled)
-                self._unfilled = self._unfilled[count:]
-            else:
+        with suppress(*_WOULD_BLOCK):
+            if not self._unfilled:
                 count = len(data := self.socket.recv(2**16))
                 self._unread += data
-        except BlockingIOError:
-            return
-        if not count:
-            raise ConnectionError("the other end closed the link")
+            # TLS gives one record of 16 KiB at a time.
+            while self._unfilled and (count := self.socket.recv_into(self._unfilled)):
+                self._unfilled = self._unfilled[count:]
+            if not count:
+                raise ConnectionError("the other end closed the link")
 
     def next_frame(self) -> Frame | None:
         frame = self._arriving or self._start_frame()
@@ -109,11 +110,8 @@ class Connection:
         return Frame(message, payload)
 
     def _write(self) -> None:
-        try:
+        with suppress(*_WOULD_BLOCK):
             while self.unsent:
                 self.unsent[0] = self.unsent[0][self.socket.send(self.unsent[0]) :]
-                if self.unsent[0]:
-                    break
-                self.unsent.popleft()
-        except BlockingIOError:
-            pass
+                if not self.unsent[0]:
+                    self.unsent.popleft()
