@@ -10,7 +10,9 @@ from paceline.commands.convert import convert
 from paceline.commands.generate import generate
 from paceline.commands.inspect import inspect
 from paceline.commands.plan import plan
+from paceline.commands.run_batch import run_batch
 from paceline.commands.serve import config, serve
+from paceline.commands.support.command_line import ModelCommand
 from paceline.commands.train import train
 from paceline.logs import configure_logging
 from paceline_workers.errors import PacelineError
@@ -22,8 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, config, plan, chat, generate, bench, train, convert, inspect):
-    app.command()(command)
+for command in (serve, config, plan, chat, generate, run_batch, bench, train, convert, inspect):
+    app.command(cls=None if command in (chat, convert, inspect) else ModelCommand)(command)
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.speculative_config import SpeculativeConfig
+from paceline.speculative_config import Revision, SpeculativeConfig
+from paceline.vllm_options import translate
 from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE, Overrides
 from paceline_workers.errors import PacelineError, describe
 
@@ -26,9 +27,16 @@ API_KEY_VARIABLE = "PACELINE_API_KEY"
 
 DRAFTER_OVERRIDES = tuple(f"drafter_{name}" for name in Overrides._fields)
 
-ENGINE_SETTINGS = (
+FRONTEND_SETTINGS = (
     "chat_template",
+    "default_chat_template_kwargs",
     "parse_special_tokens",
+    "generation_config",
+    "override_generation_config",
+)
+ENGINE_SETTINGS = (
+    "revision",
+    *FRONTEND_SETTINGS,
     "drafter",
     "speculative_config",
     *DRAFTER_OVERRIDES,
@@ -48,7 +56,12 @@ ENGINE_SETTINGS = (
     "cpu_threads",
     "tensor_parallel_size",
 )
-_IN_JSON: Mapping[str, Any] = {"speculative_config": SpeculativeConfig, "rope_scaling": dict}
+_IN_JSON: Mapping[str, Any] = {
+    "speculative_config": SpeculativeConfig,
+    "rope_scaling": dict,
+    "default_chat_template_kwargs": dict,
+    "override_generation_config": dict,
+}
 _DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -74,6 +87,9 @@ class Settings(BaseModel):
         "REPO:Q4_K_M. Default: Qwen3-4B on a GPU with 20 GiB or more, otherwise "
         "SmolLM2-135M-Instruct.",
     )
+    revision: Revision | None = Field(
+        None, description="The branch, tag or commit to fetch from the hub. Default: main."
+    )
     served_model_name: str | list[str] | None = Field(
         None,
         description="The model's name in the API. Repeat the option for several; a config file "
@@ -83,6 +99,21 @@ class Settings(BaseModel):
         None,
         min_length=1,
         description="A Jinja chat template, as a file or as text. Default: the model's own.",
+    )
+    default_chat_template_kwargs: str | None = Field(
+        None,
+        description="A JSON object of variables for the chat template, which a request's "
+        "chat_template_kwargs replace. A config file takes a mapping.",
+    )
+    generation_config: Literal["auto", "vllm"] = Field(
+        "auto",
+        description="Where the defaults for sampling come from: the model's files (auto), or the "
+        "API alone (vllm).",
+    )
+    override_generation_config: str | None = Field(
+        None,
+        description="A JSON object of other defaults for temperature, top_p, top_k, min_p and "
+        "repetition_penalty. A config file takes a mapping.",
     )
     parse_special_tokens: bool = Field(
         False,
@@ -307,9 +338,7 @@ class Settings(BaseModel):
         if isinstance(values, Mapping):
             if "api_key" in values:
                 raise ValueError(f"Serve logs its arguments, so set {API_KEY_VARIABLE} instead")
-            for name in values:
-                if name not in cls.model_fields:
-                    raise ValueError(unknown(name, cls.model_fields, "a setting"))
+            return translate(values, CHOICES)
         return values
 
     @field_validator("served_model_name")
@@ -389,6 +418,12 @@ class Settings(BaseModel):
     @property
     def drafter_replicas(self) -> int:
         return 0 if self.placement == "colocated" or self.drafter == "none" else self.drafters or 1
+
+
+CHOICES = {
+    name: get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    for name, field in Settings.model_fields.items()
+}
 
 
 def read_settings(values: Mapping[str, Any]) -> Settings:

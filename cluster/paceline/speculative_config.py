@@ -1,9 +1,10 @@
 """vLLM's `--speculative-config`, in Paceline's terms. A key is honoured or refused."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from paceline_workers.checkpoints.repository import at_revision
 from paceline_workers.requests import MAX_BUDGET
 
 _BLOCKS = ("dflash", "dflash2", "dspark", "domino")
@@ -21,12 +22,15 @@ _ALIASES = {"ngram_gpu": "ngram", "[ngram]": "ngram", "qwen3_5_mtp": "mtp", "qwe
 _PREFIXES = {"prompt_lookup_": "ngram", "suffix_decoding_": "suffix"}
 _MAX_MATCH = 64
 
+Revision = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
 
 class SpeculativeConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     method: str | None = None
     model: str | None = Field(None, min_length=1)
+    revision: Revision | None = None
     num_speculative_tokens: int | None = Field(None, ge=1, le=MAX_BUDGET)
     prompt_lookup_min: int | None = Field(None, ge=1, le=_MAX_MATCH)
     prompt_lookup_max: int | None = Field(None, ge=1, le=_MAX_MATCH)
@@ -59,6 +63,8 @@ class SpeculativeConfig(BaseModel):
             raise ValueError(f"method {self.method} takes no model")
         if self.method not in ("ngram", "suffix", "mtp") and not self.model:
             raise ValueError("it needs a model, or the method ngram, suffix or mtp")
+        if self.revision and not self.model:
+            raise ValueError("revision needs a model")
         for prefix, method in _PREFIXES.items():
             for key in sorted(self.model_fields_set):
                 if key.startswith(prefix) and self.method != method:
@@ -69,11 +75,13 @@ class SpeculativeConfig(BaseModel):
 
     def drafter(self, target: str | None) -> str:
         """As `--drafter` would name it."""
-        if self.method == "mtp" and self.model in (None, target):
+        if self.method == "mtp" and self.model in (None, target) and not self.revision:
             return "mtp"
+        if self.model:
+            return at_revision(self.model, self.revision)
         sizes = self.suffix_decoding_corpus_tokens, self.suffix_decoding_max_cached_requests
         remembers = self.method == "suffix" and 0 not in sizes
-        return self.model or ("lookup+replies" if remembers else "lookup")
+        return "lookup+replies" if remembers else "lookup"
 
     def allows(self, lineage: str) -> bool:
         return self.method is None or lineage in _METHODS[self.method]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.commands.support.options import with_settings
-from paceline.config import ENGINE_SETTINGS, Settings
+from paceline.config import ENGINE_SETTINGS, FRONTEND_SETTINGS, Settings
 from paceline.loading.models import local_gpus
 from paceline_workers.errors import PacelineError
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from paceline.loading.planning import Plan
 
 _USUAL_CARD = 24 * 2**30
-_TAKE_NO_MEMORY = ("chat_template", "parse_special_tokens", "attention_backend", "cpu_threads")
+_TAKE_NO_MEMORY = (*FRONTEND_SETTINGS, "attention_backend", "cpu_threads")
 _OPTIONS = [name for name in ENGINE_SETTINGS if name not in _TAKE_NO_MEMORY]
 
 

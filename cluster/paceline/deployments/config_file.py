@@ -1,11 +1,9 @@
 """Reading a Serve config file. Serve passes over keys that it does not know; this refuses them."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
@@ -13,9 +11,9 @@ from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDepl
 from paceline.config import Settings, read_settings, unknown
 from paceline.deployments.loopback import LOOPBACK
 from paceline.deployments.serve_config import DELAYS, IMPORT_PATH, POLICY, SIZES, pool_sizes
+from paceline.yaml_file import read_yaml
 from paceline_workers.errors import PacelineError, describe
 
-_MAX_BYTES = 2**20
 # An override of one of these would silently replace the builder's GPUs, labels or API key.
 _PLACING = ("ray_actor_options", "placement_group_bundles", "placement_group_bundle_label_selector")
 
@@ -31,15 +29,12 @@ class ConfigFile:
 
 def read_config(path: Path) -> ConfigFile:
     """The host is loopback unless the file names one."""
+    values = read_yaml(path)
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise PacelineError(f"a config file may have at most {_MAX_BYTES} bytes")
-        return parse_config(yaml.load(path.read_bytes(), _Loader))
-    except OSError as error:
-        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+        return parse_config(values)
     except ValidationError as error:
         raise PacelineError(f"{path}: {describe(error)}") from None
-    except (PacelineError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (PacelineError, ValueError, TypeError, RecursionError) as error:
         raise PacelineError(f"{path}: {error}") from None
 
 
@@ -57,15 +52,6 @@ def parse_config(values: object) -> ConfigFile:
     if any(each.name == "Drafter" for each in application.deployments):
         sized = sized.model_copy(update={"placement": "split"})
     return ConfigFile(schema, settings, sized)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise PacelineError(f"line {key.start_mark.line + 1} gives {key.value!r} again")
-        return super().construct_mapping(node, deep)
 
 
 def _check_keys(values: object, model: type[BaseModel], place: str) -> None:

@@ -15,7 +15,6 @@ from paceline.frontend.reply.answer import Answer
 from paceline.frontend.reply.completion import Completion
 from paceline.frontend.reply.syntax import TAG, Reading
 from paceline.frontend.request.chat import Chat
-from paceline.frontend.request.defaults import read_defaults
 from paceline.frontend.request.options import Options
 from paceline.loading.models import Models
 from paceline.router.policy import SpeculationOptions
@@ -40,7 +39,6 @@ class Frontend:
         self.models, self.prompter = models, Prompter(config, models)
         self.tokenizer = self.prompter.tokenizer
         self._target, self._on_end = target, on_end
-        self._defaults = read_defaults(config.source)
 
     def set_length(self, max_model_len: int) -> None:
         """Targets may hold a shorter context than the model allows."""
@@ -139,9 +137,8 @@ class Frontend:
         if options.bad_words:
             bad_words = await asyncio.to_thread(self.tokenizer.spellings, options.bad_words)
             self.prompter.check_ids("bad_words", map(max, bad_words))
-        own = options.model_copy(
-            update={k: v for k, v in self._defaults.items() if k not in options.model_fields_set}
-        )
+        unset = {k: v for k, v in self.models.sampling.items() if k not in options.model_fields_set}
+        own = options.model_copy(update=unset)
         ends = frozenset() if options.ignore_eos else self.tokenizer.end_token_ids
         return Request(
             id=uuid.uuid4().hex,

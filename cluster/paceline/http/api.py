@@ -33,7 +33,7 @@ from paceline.http.streaming import EventStream
 from paceline.http.tokens import token_routes
 from paceline_workers.errors import PacelineError
 
-_DIALECTS: dict[str, tuple[type[Body], type[BaseModel]]] = {
+DIALECTS: dict[str, tuple[type[Body], type[BaseModel]]] = {
     "chat/completions": (ChatBody, schemas.ChatCompletion),
     "completions": (CompletionBody, schemas.TextCompletion),
     "responses": (ResponsesBody, schemas.Response),
@@ -76,7 +76,7 @@ def create_app(
             response.headers.update(headers)
             return response
 
-    for path, (kind, shape) in _DIALECTS.items():
+    for path, (kind, shape) in DIALECTS.items():
         add_dialect(path, kind, shape)
 
     @app.get("/v1/models", **described(schemas.ModelList))

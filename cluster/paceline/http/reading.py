@@ -21,13 +21,17 @@ async def read_json(request: Request) -> Json:
         raw += piece
         if len(raw) > MAX_BODY_BYTES:
             raise TooLarge(f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    return parse_json(raw, "the request body")
+
+
+def parse_json(raw: bytes | bytearray, name: str) -> Json:
     try:
         # Windows tools put a byte-order mark before the JSON that they save.
         values = pydantic_core.from_json(_mended(raw.decode("utf-8-sig")), allow_inf_nan=False)
     except ValueError as error:
-        raise PacelineError(f"the request body is not valid JSON: {error}") from None
+        raise PacelineError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
-        raise PacelineError("the request body must be a JSON object")
+        raise PacelineError(f"{name} must be a JSON object")
     return values
 
 

@@ -1,9 +1,10 @@
 """Which target and drafter the settings mean, checked before anything heavy starts."""
 
+import json
 import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ from paceline.loading.vocabulary import read_template
 from paceline.speculative_config import SpeculativeConfig
 from paceline_workers.checkpoints.drafters import MTP, DrafterCheckpoint, Overrides, open_drafter
 from paceline_workers.checkpoints.hub import local_path
+from paceline_workers.checkpoints.repository import at_revision
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
 from paceline_workers.checkpoints.targets.scaling import with_rope_scaling
 from paceline_workers.checkpoints.targets.sharding import shard
@@ -48,6 +50,8 @@ class Models:
     chat_template: str | None = None
     """In place of the model's own."""
     parse_special_tokens: bool = False
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The defaults for a request."""
     rope_scaling: str | None = None
     aliases: tuple[str, ...] = ()
     fallbacks: tuple[Choice, ...] = ()
@@ -94,9 +98,10 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     asked = speculative.drafter(ref) if speculative else settings.drafter
     split_drafter(asked or "default")  # A slip in it should not have to wait for a download.
     options = {"enable_thinking": False} if ref in _THINKING_OFF else {}
+    options |= json.loads(settings.default_chat_template_kwargs or "{}")
     served = settings.served_model_name or ref
     name, *aliases = [served] if isinstance(served, str) else served
-    models = kind(name, _pin(ref), None, (), (), 0, options, template)
+    models = kind(name, _pin(_revised(ref, settings.revision)), None, (), (), 0, options, template)
 
     models = replace(
         models,
@@ -189,6 +194,12 @@ def _unpack(ref: str) -> str:
     """Wherever this node has the package installed."""
     name = ref.removeprefix(PACKAGED)
     return ref if name == ref else str(Path(__file__).parents[1] / "data" / name)
+
+
+def _revised(ref: str, revision: str | None) -> str:
+    if revision and local_path(ref):
+        raise PacelineError(f"revision is set, but {ref} is on this machine, not on the hub")
+    return at_revision(ref, revision)
 
 
 def _pin(ref: str, drafter: bool = False) -> str:

@@ -3,13 +3,11 @@
 import json
 import shutil
 import socket
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paceline import cli
 from paceline.commands.support.prompts import BUILT_IN, read_prompts
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.training.recipe import QUICK
@@ -18,20 +16,6 @@ from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, STEPWISE, TARGETS, TIN
 
 STALE = GOLDEN / "gguf" / "lucebox_dflash_stale_mask.gguf"
 IDS = ",".join(map(str, PROMPT))
-
-
-@pytest.fixture
-def paceline(monkeypatch, capsys):
-    """Runs a command. Returns its output, or the message that it exits with."""
-    monkeypatch.setattr(cli, "configure_logging", lambda: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["paceline", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code or capsys.readouterr().out
-
-    return run
 
 
 def test_generate(paceline):

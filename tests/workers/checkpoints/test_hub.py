@@ -7,6 +7,8 @@ import pytest
 from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save
 
+from paceline.config import Settings
+from paceline.frontend.preflight import resolve_models
 from paceline_workers.checkpoints import hub
 from paceline_workers.checkpoints.drafters import is_drafter, open_drafter
 from paceline_workers.checkpoints.targets import open_target
@@ -207,3 +209,24 @@ def test_a_pickle_is_fetched_for_an_eagle3_drafter(mirror):
     assert is_drafter(hub.locate(REPO))  # As `inspect` asks, which does not know yet.
     assert open_drafter(REPO, tiny_target().config).config.lineage == "eagle3"
     assert mirror.sent == names
+
+
+@pytest.mark.parametrize("branch", ["v2", "refs/pr/3"])
+def test_a_revision_is_fetched_in_place_of_main_and_found_again_offline(mirror, branch):
+    mirror.files, mirror.branch, mirror.lists = sharded(index=False), branch, True
+    models = resolve_models(Settings(model=REPO, revision=branch, drafter="lookup"))
+    assert (models.name, models.target) == (REPO, f"{REPO}@{branch}")
+    assert sorted(mirror.sent) == sorted(mirror.files)
+    folder = hub.locate(models.target)
+    with pytest.raises(PacelineError, match=f"{REPO} has no revision 'v1'"):
+        hub.locate(f"{REPO}@v1")
+    mirror.close()
+    assert hub.locate(models.target) == folder
+
+
+def test_a_revision_that_would_be_ignored_is_refused():
+    for model, cause in ((str(FOLDER), "is on this machine"), (f"{REPO}@v1", "already names one")):
+        with pytest.raises(PacelineError, match=cause):
+            resolve_models(Settings(model=model, revision="v2"))
+    drafter = Settings(speculative_config={"model": f"{REPO}:Q8_0", "revision": "v2"}).speculative
+    assert drafter.drafter(None) == f"{REPO}@v2:Q8_0"

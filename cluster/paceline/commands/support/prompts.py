@@ -16,8 +16,8 @@ class Prompt(BaseModel):
     answer: str | int | FiniteFloat | None = None
 
 
-def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
-    """The sets take turns, so that the first `limit` prompts are as varied as the file allows."""
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
@@ -26,11 +26,14 @@ def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
         raise PacelineError(
             f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8"
         ) from None
+    return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+
+
+def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
+    """The sets take turns, so that the first `limit` prompts are as varied as the file allows."""
     seen: Counter[str | None] = Counter()
     turns = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
+    for number, line in read_lines(path):
         try:
             prompt = Prompt.model_validate_json(line)
         except ValidationError as error:

@@ -20,8 +20,11 @@ def read_defaults(source: Path) -> Json:
             name: file.get(f"general.sampling.{_GGUF_NAMES.get(name, name)}", object, None)
             for name in Sampled.model_fields
         }
+    return read_sampling({name: stated.get(name) for name in Sampled.model_fields}, source)
+
+
+def read_sampling(values: Json, place: object) -> Json:
     try:
-        read = Sampled.read({name: stated.get(name) for name in Sampled.model_fields})
+        return Sampled.read(values).model_dump(exclude_unset=True)
     except PacelineError as error:
-        raise PacelineError(f"{source}: {error}") from None
-    return read.model_dump(exclude_unset=True)
+        raise PacelineError(f"{place}: {error}") from None
