@@ -125,6 +125,22 @@ def test_a_request_that_outgrows_the_drafter_decodes_plainly_beside_others():
         assert [len(rounds_of(commits["long"])[at].tokens) for at in (0, -10)] == [7, 0]
 
 
+def test_a_request_that_the_drafter_had_no_room_for_is_drafted_for_once_it_has():
+    engine, link = target_engine(), LocalLink(drafter_engine(pages=16))
+    alone = rounds_of(run(engine, Request("alone", PROMPT, 64), chain(3), link))
+    engine.add(Request("long", (PROMPT * 20)[:230], 64), chain(3), link)
+    for _ in range(5):
+        engine.step()
+    engine.add(Request("a", PROMPT, 64), chain(3), link)
+    early = [each for _ in range(4) for each in engine.step() if each.request_id == "a"]
+    assert [each.tokens for each in rounds_of(early)] == [[]] * 3
+    engine.remove("long")
+    later = finish(engine)["a"]
+    assert tokens_of(early + later) == GREEDY
+    assert rounds_of(later)[-10:] == alone[-10:]
+    assert link.engine.proposer.contexts.pool.used == 0
+
+
 def test_a_preempted_request_gives_its_pages_to_the_others():
     engine, link = target_engine(pages=8), LocalLink(drafter_engine(pages=10))
     for name in "abc":

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from paceline_kernels.layout import PAGE_SIZE
+from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_workers.drafter.proposer import Context
 from paceline_workers.paging import PagePool
+
+# Positions for drafts and for growth, so that a context is not rebuilt only to be dropped again.
+_HEADROOM = 128
 
 
 class PagedContexts:
@@ -21,6 +24,11 @@ class PagedContexts:
     def release(self, context: Context) -> None:
         self.pool.release(context.pages)
         context.whole = False
+
+    def has_room(self, contexts: Sequence[Context]) -> bool:
+        needed = [len(context.tokens) + _HEADROOM for context in contexts]
+        spare = self.pool.free + self.pool.cached
+        return max(needed) <= self._positions and sum(map(pages_for, needed)) <= spare
 
     def _reserve(self, context: Context, positions: int, slots: int) -> bool:
         """A context that does not fit is released."""

@@ -101,6 +101,7 @@ class DrafterEngine:
         drafts = self._drafts(asks, self._propose(messages, asks))
         seconds = time.perf_counter() - began
         self.busy_seconds += seconds
+        restored = self._restorable(asks)
         return [
             DraftReply(
                 m.request.round,
@@ -108,6 +109,7 @@ class DrafterEngine:
                 m.reused,
                 seconds,
                 bool(self.proposer and self.proposer.stepwise),
+                [key for key, (s, _) in m.asks.items() if s.context in restored],
             )
             for m in messages
         ]
@@ -121,6 +123,13 @@ class DrafterEngine:
         sources = [source.start(text) for source in self._sources]
         sources += [PredictedText(text)] if text.prediction else []
         return _State(Context(text.tokens, PrefixKeys(text.cache_salt)), sources)
+
+    def _restorable(self, states: Collection[_State]) -> list[Context]:
+        chosen: list[Context] = []
+        for context in (state.context for state in states if not state.context.whole):
+            if self._contexts and self._contexts.has_room([*chosen, context]):
+                chosen.append(context)
+        return chosen
 
     def _propose(
         self, messages: Sequence[Accepted], asks: dict[_State, Ask]

@@ -83,6 +83,9 @@ class Contexts(Protocol):
 
     def release(self, context: Context) -> None: ...
 
+    def has_room(self, contexts: Sequence[Context]) -> bool:
+        """Whether these, which have been dropped, would all fit if they began again."""
+
 
 class Proposer(Protocol):
     stepwise: bool

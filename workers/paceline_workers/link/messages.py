@@ -79,6 +79,8 @@ class DraftReply(NamedTuple):
     seconds: float = 0.0
     stepwise: bool = False
     """Whether each depth of a draft costs the drafter a pass."""
+    resend: list[str] = []  # noqa: RUF012 - never changed
+    """Requests that it had dropped for lack of room, and now has room for from their start."""
 
 
 class Link(Protocol):

@@ -166,6 +166,9 @@ class Peer:
                     (asked[0], draft if draft and sound else NO_DRAFT),
                     None,
                 )
+            if sequence.id in reply.resend:
+                self.released.append(sequence.id)
+                self.sequences[sequence] = _Progress(draft=progress.draft)
 
     def _is_sound(self, draft: Draft, ask: Ask) -> bool:
         tokens, parents = draft

@@ -85,6 +85,10 @@ class StepwiseContexts(PagedContexts):
             self._free_state_slots.append(written.state_slot)
         super().release(context)
 
+    def has_room(self, contexts: Sequence[Context]) -> bool:
+        slots_short = self.recurrent and len(contexts) > len(self._free_state_slots)
+        return not slots_short and super().has_room(contexts)
+
     def _grow(self, context: Context, rows: int) -> Written | None:
         end, known = context.length + rows, context in self.written
         context.whole &= end < len(context.tokens)
