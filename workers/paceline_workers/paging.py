@@ -80,6 +80,11 @@ class PagePool:
                 if has_routing_hash(index + 1):
                     self.routing_hashes[key] = None
 
+    def trim(self, pages: Pages, slots: int) -> None:
+        """Give back those that `slots` do not need."""
+        self.release(pages[pages_for(slots) :])
+        del pages[pages_for(slots) :]
+
     def release(self, pages: Pages) -> None:
         for page in reversed(pages):
             self._users[page] -= 1

@@ -53,6 +53,10 @@ class Request:
     """What an earlier target has already generated. It counts towards `max_tokens`."""
     resumed: bool = False
     """Whether an earlier target had taken it, so that it must not be turned away."""
+    group: str = ""
+    """The API request that it is a completion of. Groups get even shares. Empty if it is alone."""
+    priority: int = 0
+    """The lowest is admitted first and preempted last."""
     min_tokens: int = 0
     bad_words: Sequence[tuple[int, ...]] = ()
     """Runs of tokens that the output must not hold."""

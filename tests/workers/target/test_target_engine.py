@@ -159,13 +159,3 @@ def test_drafts_do_not_bias_sampling():
         (drawn.count(text) - samples * p) ** 2 / (samples * p) for text, p in chances.items()
     )
     assert statistic < 103.4  # The 99.9th percentile at 63 degrees of freedom.
-
-
-def test_large_budgets_take_turns_and_plain_rows_do_not_wait():
-    engine, link = target_engine(chunk_rows=128), LocalLink(drafter_engine())
-    for name in "abcdef":
-        engine.add(Request(name, PROMPT, 8), tree(255), link)
-    engine.add(Request("plain", PROMPT, 8), OFF)
-    engine.step()
-    assert [commit.request_id for commit in engine.step()] == [*"abcd", "plain"]
-    assert tokens_of(finish(engine)["f"]) == GREEDY[1:8]

@@ -26,6 +26,7 @@ class Drafting:
         self.tally = Tally()
         self._features, self._vocab_size, self._futures = features, vocab_size, futures
         self._peers: dict[Link, Peer] = {}
+        self._sat_out: set[Sequence] = set()
 
     @property
     def drafter_seconds(self) -> float:
@@ -64,8 +65,9 @@ class Drafting:
                 peer.release(sequence)
                 peer.attach(sequence)
         served = {s: peer for s in drafting for peer in peers if s in peer.sequences}
-        wanting = {s: peer for s, peer in served.items() if s.plan.budget and s.max_depth}
-        now, later = _take_turns(wanting) if self.overlap else (wanting, [])
+        wanting = {s: peer for s, peer in served.items() if s.budget and s.max_depth}
+        now, later = _take_turns(wanting, self._sat_out) if self.overlap else (wanting, [])
+        self._sat_out = set(later)
         others = len(batch.rounds) + len(batch.chunks) - len(later) - len(now)
         drafts = self._fetch(now, time.monotonic() + timeout, alone=not others)
 
@@ -125,7 +127,10 @@ class Drafting:
         return list(self._peers.values())
 
 
-def _take_turns(wanting: dict[Sequence, Peer]) -> tuple[dict[Sequence, Peer], list[Sequence]]:
-    """Those whose drafts are on their way go now, or else every other one."""
-    now = [s for s, peer in wanting.items() if peer.has_asked(s)] or list(wanting)[::2]
+def _take_turns(
+    wanting: dict[Sequence, Peer], sat_out: abc.Set[Sequence]
+) -> tuple[dict[Sequence, Peer], list[Sequence]]:
+    """Those that sat out, or whose drafts are on their way, go now; or else every other one."""
+    due = [s for s, peer in wanting.items() if s in sat_out or peer.has_asked(s)]
+    now = due or list(wanting)[::2]
     return {s: wanting[s] for s in now}, [s for s in wanting if s not in now]

@@ -15,6 +15,7 @@ from paceline_kernels.noise import noise_key
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.paging import PagePool
 from paceline_workers.requests import Commit, Plan, Request, Round
+from paceline_workers.target.budgets import GrammarTime
 from paceline_workers.target.costs import StepCosts
 from paceline_workers.target.drafting import Drafting
 from paceline_workers.target.features import FeatureStore
@@ -60,6 +61,7 @@ class TargetEngine:
         self.draft_seconds = 0.0
         """A running mean of the time that one draft, or each depth of one, keeps it waiting."""
         self._forward_seconds = self._drafted_at = 0.0
+        self._grammar_time = GrammarTime()
 
     def add(
         self,
@@ -104,11 +106,13 @@ class TargetEngine:
     def step(self, on_finish: Callable[[Sequence], None] | None = None) -> list[Commit]:
         """`on_finish` sees each finished sequence while its features can still be read."""
         batch, began = self.scheduler.schedule(), time.perf_counter()
+        batch.rounds = self._grammar_time.ration(batch.rounds, self.scheduler.running)
         timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
         drafts = self._draft(batch, timeout)
         self._drafted_at = time.perf_counter()
         commits = self._verify(drafts, batch.chunks) if drafts or batch.chunks else []
         self._time_drafts(drafts, self._drafted_at - began, timeout)
+        self._grammar_time.charge(drafts, time.perf_counter() - began)
         for commit in commits:
             if commit.finish_reason:
                 if on_finish:
@@ -123,7 +127,7 @@ class TargetEngine:
             if draft and sequence.logits_processor.masks(len(draft.tokens)):
                 drafts[sequence] = draft = self._resolved(draft)
             if (grammar := sequence.logits_processor.grammar) and sequence.plan.mode != "off":
-                limits = sequence.plan.budget, sequence.max_depth, sequence.request.stop_token_ids
+                limits = sequence.budget, sequence.max_depth, sequence.request.stop_token_ids
                 shaped = grammar.shape(draft or NO_DRAFT, *limits)
                 if shaped.tokens or draft:
                     drafts[sequence] = shaped
@@ -222,5 +226,5 @@ def _round(sequence: Sequence, offered: Draft | None, path: abc.Sequence[int]) -
         tokens=draft.tokens,
         parents=draft.parents,
         accepted=len(path) - 1,
-        missed=sequence.plan.mode != "off" and (len(path) == 1 or path[-1] in draft.parents),
+        missed=sequence.budget > 0 and (len(path) == 1 or path[-1] in draft.parents),
     )

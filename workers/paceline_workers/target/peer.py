@@ -77,7 +77,7 @@ class Peer:
         length, draft = self.sequences[sequence].draft
         if length != len(sequence.tokens):
             return None
-        budget = sequence.plan.budget
+        budget = sequence.budget
         return Draft(draft.tokens[:budget], draft.parents[: budget + 1])
 
     def has_asked(self, sequence: Sequence) -> bool:
@@ -135,7 +135,8 @@ class Peer:
         reuse = sequence.reused if caches and not sent.tokens else 0
         end, ask = sent.features + (0 if reuse else rows), None
         if asking and end == sequence.cached:
-            limits = plan.mode == "tree", plan.budget, sequence.max_depth, plan.prices
+            budget = sequence.budget
+            limits = plan.mode == "tree", budget, sequence.max_depth, plan.prices[:budget]
             noise = request.sampling.temperature, request.sampling.seed % 2**64
             ask = Ask(*limits, *noise, plan.expected, plan.rate)
             sent.asked = len(sequence.tokens), ask

@@ -28,8 +28,11 @@ class Sequence:
     marks: list[int] = field(default_factory=list)
     """Positions ahead at which its chunks must end, for a snapshot of its state slot."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    budget: int = 0
+    """The most drafts in this step's round: its plan's, or fewer under load."""
 
     def __post_init__(self) -> None:
+        self.group = self.request.group or self.request.id
         self.id, self._keys = self.request.id, PrefixKeys(self.request.cache_salt)
 
     @property
