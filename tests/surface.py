@@ -186,8 +186,10 @@ def _form_breaks(old, new, place):
             if choice not in new["enum"]:
                 yield f"{place}: no longer takes {choice}"
     for sign, keys in ((1, FLOORS), (-1, CEILINGS)):
+        listed = old.get("enum", ()) if kind == "integer" else ()
+        furthest = sign * min((sign * each for each in listed), default=-math.inf)
         for key in keys:
-            if key in new and sign * new[key] > sign * old.get(key, -sign * math.inf):
+            if key in new and sign * new[key] > sign * old.get(key, furthest):
                 yield f"{place}: {key} narrowed to {new[key]}"
     if new.get("pattern") not in (None, old.get("pattern")):
         yield f"{place}: the pattern changed"

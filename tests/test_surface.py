@@ -53,6 +53,7 @@ def test_a_signature_may_only_grow(changed, fault):
         ({"enum": ["a"]}, {"enum": ["b", "a"]}),
         ({"enum": ["a"]}, {}),
         ({"minimum": 1}, {"minimum": 0}),
+        ({"type": "integer", "enum": [0]}, {"type": "integer", "minimum": -1, "maximum": 1}),
         ({"maxLength": 1}, {}),
         ({"pattern": "a"}, {}),
         ({"type": "integer"}, {"type": "number"}),

@@ -94,6 +94,7 @@ class Frontend:
                 request = replace(
                     shared,
                     id=f"{shared.id}-{index}" if index else shared.id,
+                    group=shared.id,
                     prompt=prompt.tokens,
                     marks=prompt.marks,
                     max_tokens=limit,
@@ -156,6 +157,7 @@ class Frontend:
             ),
             stop_token_ids=ends | frozenset(options.stop_token_ids),
             cache_salt=options.cache_salt,
+            priority=options.priority,
             min_tokens=options.min_tokens,
             bad_words=bad_words,
             grammar=grammar,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -18,6 +19,7 @@ from paceline_workers.target.logits_processor import LogitsProcessor
 class GrammarCompiler:
     def __init__(self, config: TargetConfig) -> None:
         self._config, self._threads = config, ThreadPoolExecutor(16)
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -28,7 +30,9 @@ class GrammarCompiler:
             _ = self._vocabulary
 
     async def logits_processor(self, request: Request) -> LogitsProcessor:
-        return await asyncio.wrap_future(self._threads.submit(self._compile, request))
+        """A group has one thread at a time, and leaves the rest to others."""
+        async with self._turns.setdefault(request.group or request.id, asyncio.Lock()):
+            return await asyncio.wrap_future(self._threads.submit(self._compile, request))
 
     def _compile(self, request: Request) -> LogitsProcessor:
         assert request.grammar
@@ -42,6 +46,7 @@ class GrammarCompiler:
             matcher.rollback(1)
         if matcher.is_error():
             raise PacelineError(f"the grammar or schema is refused: {matcher.get_error()}")
-        return LogitsProcessor(
-            request, self._config.vocab_size, Grammar(matcher, self._config.vocab_size)
-        )
+        grammar = Grammar(matcher, self._config.vocab_size)
+        processor = LogitsProcessor(request, self._config.vocab_size, grammar)
+        grammar.seconds = 0.0  # Replaying a resumed request's output has kept nobody waiting.
+        return processor

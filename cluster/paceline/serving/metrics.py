@@ -107,7 +107,7 @@ class TargetMetrics:
             gauge("num_requests_running", "Requests in the batch.", running),
             gauge("num_requests_waiting", "Requests in the queue.", waiting),
             gauge("kv_cache_usage_perc", "The share of pages in use, from 0 to 1.", cache_usage),
-            _counter("num_preemptions", "Requests put back for lack of pages.", preemptions),
+            _counter("num_preemptions", "Requests put back for lack of room.", preemptions),
             _counter("prompt_tokens", "Tokens of prompts.", self.prompted),
             _counter("generation_tokens", "Tokens generated.", self.generated),
             _counter("prefix_cache_queries", "Prompt tokens looked up.", self.prompted),

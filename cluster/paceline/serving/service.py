@@ -10,8 +10,9 @@ from dataclasses import replace
 from prometheus_client.metrics_core import Metric
 
 from paceline.config import Settings
-from paceline.errors import Overloaded, Unavailable
+from paceline.errors import Unavailable
 from paceline.router.policy import SpeculationOptions
+from paceline.serving.admission import Admission
 from paceline.serving.diagnosis import DrafterTrial
 from paceline.serving.grammars import GrammarCompiler
 from paceline.serving.metrics import TargetMetrics
@@ -45,7 +46,8 @@ class TargetService:
         self.failure: Exception | None = None
         self.grammars = GrammarCompiler(engine.model.config)
         self._metrics = TargetMetrics()
-        self._engine, self._settings = engine, settings
+        self._engine = engine
+        self._admission = Admission(settings.max_num_seqs + settings.max_queued_requests)
         self._budget = config.num_speculative_tokens if (config := settings.speculative) else None
         self._streams: dict[str, asyncio.Queue[list[Commit] | Exception]] = {}
         self._trial = DrafterTrial() if engine.model.taps else None
@@ -122,9 +124,7 @@ class TargetService:
         )
         if self.failure:
             raise Unavailable(f"the target has failed: {self.failure}")
-        limit = self._settings.max_num_seqs + self._settings.max_queued_requests
-        if self.requests >= limit and not request.resumed:
-            raise Overloaded(f"the server already holds its limit of {limit} requests")
+        self._admission.enter(request)
         stream = self._streams[request.id] = asyncio.Queue[list[Commit] | Exception]()
         if speculation.budget is None:
             speculation = replace(speculation, budget=self._budget)
@@ -139,9 +139,13 @@ class TargetService:
                 if commits[-1].finish_reason:
                     return
         finally:
-            del self._streams[request.id]
-            self._thread.call(lambda engine: engine.remove(request.id))
-            self._plans.remove(request.id)
+            self._release(request.id)
+
+    def _release(self, request_id: str) -> None:
+        if self._streams.pop(request_id, None):
+            self._admission.leave(request_id)
+            self._thread.call(lambda engine: engine.remove(request_id))
+            self._plans.remove(request_id)
 
     def _within_context(self, request: Request) -> Request:
         """The front end may have gone by another target, whose card had room for a longer one."""
@@ -181,6 +185,8 @@ class TargetService:
                     self._trial.observe(commit.round)
         for request_id, its_commits in by_request.items():
             self._streams[request_id].put_nowait(its_commits)
+            if its_commits[-1].finish_reason:  # Now, however slowly its client reads.
+                self._release(request_id)
 
     def _fail(self, error: Exception) -> None:
         self.failure = error

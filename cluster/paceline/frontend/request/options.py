@@ -92,6 +92,7 @@ class Common(Sampled):
     include_stop_str_in_output: Literal[False] = False
     best_of: Literal[1] = 1
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
     speculation: Speculation = Speculation()
 
 

@@ -58,7 +58,6 @@ class OpenAIBody(Body):
     guided_choice: Choices | None = None
     guided_grammar: Source | None = None
     use_beam_search: Literal[False] = False
-    priority: Literal[0] = 0
     store: Literal[False] = False
 
     @model_validator(mode="after")
