@@ -180,6 +180,15 @@ def test_activation_order_in_compressed_tensors(tmp_path):
         close(weights[key], plain[key] / scales.repeat_interleave(32, 1) * scales[:, g_idx], 1e-6)
 
 
+def test_a_group_that_128_could_be_mistaken_for(tmp_path):
+    """192 inputs are two groups of 96, and also a group of 128 and a short one."""
+    tensors = {f"{DOWN}.qweight": words(192, 8) + 0x11111111, f"{DOWN}.qzeros": words(2, 8)}
+    tensors[f"{DOWN}.scales"] = torch.tensor([[1.0], [2.0]]).repeat(1, 64)
+    edited(MADE / "autoawq", tmp_path, stated("autoawq", group_size=96), tensors)
+    weights = folder.read_tensors(tmp_path / "a model")[2]
+    assert weights["layers.0.mlp.down_proj.weight"][0].tolist() == [1] * 96 + [2] * 96
+
+
 def test_autogptq_s_spare_biases_and_the_cache_s_scales_are_dropped(tmp_path):
     tensors = {f"{DOWN}.bias": torch.zeros(64), "model.layers.0.self_attn.k_scale": torch.ones(1)}
     path = edited(MADE / "autogptq-8", tmp_path, {}, tensors)
@@ -254,7 +263,7 @@ MIXED = {"a": {"quant_algo": "W4A16_AWQ"}, "b": {"quant_algo": "FP8"}}
         ("gptq", {"config_groups": {"a": {"weights": {"num_bits": 2}}}}, ".* with 2 bits"),
         ("gptq", {"sparsity_config": {"format": "sparse-bitmask"}}, ".* layout sparse-bitmask"),
         ("gptq", {"transform_config": ROTATED}, ".* with transforms of activations"),
-        ("modelopt-fp8", {"quant_algo": "NVFP4_AWQ"}, "ModelOpt NVFP4_AWQ"),
+        ("modelopt-fp8", {"quant_algo": "nvfp4_awq"}, "ModelOpt NVFP4_AWQ"),
         ("modelopt-fp8", {"quantized_layers": MIXED}, "ModelOpt W4A16_AWQ"),
     ],
 )

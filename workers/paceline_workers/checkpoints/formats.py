@@ -85,12 +85,10 @@ def weights_in(
         elif isinstance(form, Quantization) or form in _QUANTIZATIONS:
             stated = _QUANTIZATIONS[form] if isinstance(form, str) else form
             kind = _as_stated(stated, name, shape, prefix)
+        elif form in _FLOATS:
+            kind = form
         else:
-            kind = (
-                form
-                if form in _FLOATS
-                else _fitted(_in_mix(form, name, layers, name == head), shape)
-            )
+            kind = _fitted(_in_mix(form, name, layers, name == head), shape)
         stored[name] = Stored(name, shape, kind, partial(make, name, shape, kind))
     return Weights(source, stored)
 

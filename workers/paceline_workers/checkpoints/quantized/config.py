@@ -8,9 +8,9 @@ from fnmatch import translate
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt, StringConstraints
 
 from paceline_kernels.formats import MXFP4, NVFP4_SCALED, Blocks, grouped_format
 from paceline_workers.checkpoints.description import Description, parse
@@ -60,6 +60,7 @@ _ALGORITHMS = {  # ModelOpt's.
     **dict.fromkeys(("MXFP4", "W4A8_MXFP4_FP8"), Scheme("MXFP4")),
     "MXFP8": Scheme("FP8", 32),
 }
+_Algorithm = Annotated[str, StringConstraints(to_upper=True)]
 _IGNORE = "ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"
 
 
@@ -88,7 +89,7 @@ class _Group(Description):
 
 
 class _Layer(Description):
-    quant_algo: str
+    quant_algo: _Algorithm
 
 
 class _Sparsity(Description):
@@ -122,7 +123,7 @@ class Quantization(Description):
     lm_head: bool = False
     dynamic: dict[str, Any] = {}  # noqa: RUF012
     # ModelOpt's.
-    quant_algo: str | None = None
+    quant_algo: _Algorithm | None = None
     quantized_layers: dict[str, _Layer] = {}  # noqa: RUF012
     # compressed-tensors'.
     config_groups: dict[str, _Group] = {}  # noqa: RUF012

@@ -135,7 +135,8 @@ class Layouts:
     ) -> None:
         """`read` gives codes, and `count` scales and zeros a row. `index` names any g_idx."""
         inputs = shape[-1]
-        sizes = [*(width for _, width in self.stated.blocks), inputs // max(count, 1)]
+        sizes = [width for height, width in self.stated.blocks if height == 1]
+        sizes.append(inputs // max(count, 1))
         if not (group := next((n for n in sizes if n and -(-inputs // n) == count > 0), 0)):
             raise self._damaged(packed, f"has {inputs} inputs, which {count} groups do not divide")
         g_idx, regular = None, True
