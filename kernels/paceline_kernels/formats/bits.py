@@ -19,7 +19,8 @@ def unpack(packed: Tensor, bits: int, run: int = 1) -> Tensor:
 
 def pack(codes: Tensor, bits: int, run: int = 1) -> Tensor:
     """The inverse of `unpack`."""
-    packed, *others = codes.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+    runs: Tensor = codes.unflatten(-1, (-1, 8 // bits, run))
+    packed, *others = runs.unbind(-2)
     for place, field in enumerate(others, 1):
         packed = packed | field << place * bits
     return packed.flatten(-2)

@@ -49,9 +49,8 @@ class ScaledNvfp4(GgufBlocks):
         return codes, [steps, viewed(rows[:, :4], "float32")]
 
     def _parted(self, matrix: Quantized) -> tuple[Quantized, Tensor]:
-        return Quantized(NVFP4, matrix.data[..., 4:]), viewed(matrix.data[..., :4], "float32")[
-            ..., 0
-        ]
+        scale = viewed(matrix.data[..., :4], "float32")
+        return Quantized(NVFP4, matrix.data[..., 4:]), scale[..., 0]
 
 
 NVFP4_SCALED = ScaledNvfp4()

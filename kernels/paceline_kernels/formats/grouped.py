@@ -81,8 +81,8 @@ class Grouped(Coded):
             values = codes.view(torch.float8_e4m3fn).float() * words.view(torch.float32)
         else:
             values = (codes - (words & 255)) * (words & -256).view(torch.float32)
-        values = values.flatten(-2)
-        return values if matrix.order is None else values[..., matrix.order.argsort()]
+        rows: Tensor = values.flatten(-2)
+        return rows if matrix.order is None else rows[..., matrix.order.argsort()]
 
     def split(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
         blocks = rows.unflatten(-1, (-1, self.block_bytes))

@@ -119,6 +119,15 @@ def test_a_damaged_header_opens_or_is_refused(tmp_path, place, byte):
     assert "damaged.gguf" in outcome
 
 
+@pytest.mark.parametrize(("number", "name"), [(31, "Q4_0_4_4"), (41, "Q1_0"), (200, "200")])
+def test_an_unread_type_is_refused_by_name(tmp_path, number, name):
+    data, tensor = bytearray(LAGUNA.read_bytes()), b"token_embd.weight"
+    data[data.index(tensor) + len(tensor) + 4 + 2 * 8] = number  # After its two dimensions.
+    (tmp_path / "model.gguf").write_bytes(data)
+    with pytest.raises(PacelineError, match=f"{tensor.decode()} is of GGML type {name}, which"):
+        open_target(str(tmp_path / "model.gguf"))
+
+
 def test_our_header_parser_agrees_with_the_library():
     path = TARGETS / "qwen35-q4km/model-Q4_K_M.gguf"
     ours, theirs = GgufFile(path), gguf.GGUFReader(path)

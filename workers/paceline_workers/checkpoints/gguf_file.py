@@ -43,6 +43,9 @@ _ELEMENTS = {
     Type.I32: "int32",
     Type.I64: "int64",
 }
+# With those that the gguf package lacks: three that llama.cpp withdrew, and its newest.
+_TYPE_NAMES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3"}
+_TYPE_NAMES |= {kind.value: kind.name for kind in Type}
 
 
 class _Extent(NamedTuple):
@@ -200,8 +203,8 @@ def _tensor_type(path: Path, name: str, number: int) -> Type:
             gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
     except (ValueError, NotImplementedError):
         raise PacelineError(
-            f"{path}: tensor {name} is of GGML type {number}, which the gguf package cannot read. "
-            "Use another quantisation, such as Q4_K_M"
+            f"{path}: tensor {name} is of GGML type {_TYPE_NAMES.get(number, number)}, which "
+            "Paceline cannot read. Use another quantisation, such as Q4_K_M"
         ) from None
     return kind
 

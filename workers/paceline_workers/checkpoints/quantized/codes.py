@@ -21,7 +21,8 @@ def fields(words: Tensor, bits: int) -> Tensor:
 
 def awq_fields(words: Tensor) -> Tensor:
     """A word holds its four even outputs, and then its four odd ones."""
-    return fields(words, 4).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    halves: Tensor = fields(words, 4).unflatten(-1, (-1, 2, 4))
+    return halves.mT.flatten(-3)
 
 
 def gptq_zeros(words: Tensor, bits: int, version: int) -> Tensor:
