@@ -88,8 +88,8 @@ def tree(budget):
     return Plan("tree", budget, wait_for_draft=True)
 
 
-def backend(quantized=False):
-    return cpu_backend(torch.float16 if quantized else torch.float32, quantized, threads=2)
+def backend(quantized=False, cache="auto"):
+    return cpu_backend(torch.float16 if quantized else torch.float32, quantized, 2, cache)
 
 
 @cache

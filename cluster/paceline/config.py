@@ -47,6 +47,7 @@ ENGINE_SETTINGS = (
     "rope_scaling",
     "max_num_seqs",
     "max_num_batched_tokens",
+    "kv_cache_dtype",
     "kv_cache_memory_bytes",
     "enable_prefix_caching",
     "gpu_memory_utilization",
@@ -66,6 +67,7 @@ _DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
+KVCacheDType = Literal["auto", "int8", "fp8"]
 AttentionBackend = Literal["auto", "triton", "flash"]
 Placement = Literal["auto", "split", "colocated"]
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")]
@@ -173,8 +175,8 @@ class Settings(BaseModel):
     )
     dtype: DType = Field(
         "auto",
-        description="The data type of unquantised weights and of the KV cache. auto is bfloat16 "
-        "on a GPU. On a CPU it is float16 with Q8_0 weights, and otherwise float32.",
+        description="The data type of unquantised weights and, by default, of the KV cache. auto "
+        "is bfloat16 on a GPU. On a CPU it is float16 with Q8_0 weights, and otherwise float32.",
     )
     quantization: Quantization = Field(
         "auto",
@@ -211,6 +213,11 @@ class Settings(BaseModel):
         ge=1,
         description="The most prompt tokens in one step. Longer prompts are prefilled in chunks. "
         "Default: 192 on a CPU, 2048 on a GPU.",
+    )
+    kv_cache_dtype: KVCacheDType = Field(
+        "auto",
+        description="The precision of the target's and the drafter's KV caches. auto follows "
+        "dtype. int8 and fp8 (E4M3) hold nearly twice the tokens of a 16-bit cache.",
     )
     kv_cache_memory_bytes: int | None = Field(
         None,
@@ -369,6 +376,11 @@ class Settings(BaseModel):
             raise ValueError(
                 "FlashAttention's sums depend on the batch, so deterministic needs "
                 "attention_backend triton or auto"
+            )
+        if self.kv_cache_dtype != "auto" and self.attention_backend == "flash":
+            raise ValueError(
+                f"FlashAttention cannot read the cache's scales, so kv_cache_dtype "
+                f"{self.kv_cache_dtype} needs attention_backend triton or auto"
             )
         return self
 

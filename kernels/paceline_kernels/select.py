@@ -19,18 +19,20 @@ def has_native_core() -> bool:
     return importlib.util.find_spec("paceline_kernels.cpu._core") is not None
 
 
-def cpu_backend(dtype: torch.dtype, quantized: bool, threads: int) -> Backend:
+def cpu_backend(
+    dtype: torch.dtype, quantized: bool, threads: int, kv_cache_dtype: str = "auto"
+) -> Backend:
     if not has_native_core():
         logger.warning(
             "The native CPU core is not built, so the much slower torch reference runs. "
             "Install a C++ compiler and reinstall Paceline to get it"
         )
         torch.set_num_threads(threads)
-        return Backend(torch.device("cpu"), dtype, quantized)
+        return Backend(torch.device("cpu"), dtype, quantized, kv_cache_dtype)
     from paceline_kernels.cpu.backend import NativeBackend
 
     torch.set_num_threads(1)  # Torch's spinning threads would take the core's processors.
-    return NativeBackend(dtype, quantized, threads)
+    return NativeBackend(dtype, quantized, threads, kv_cache_dtype=kv_cache_dtype)
 
 
 def gpu_backend(
@@ -40,6 +42,7 @@ def gpu_backend(
     attention: str,
     heads: tuple[int, int, int],
     deterministic: bool = False,
+    kv_cache_dtype: str = "auto",
 ) -> Backend:
     """The best that agrees with the reference on these (heads, kv_heads, head_dim).
 
@@ -51,7 +54,7 @@ def gpu_backend(
         from paceline_kernels.gpu.check import check_attention
 
         backend = TritonBackend(
-            device, dtype, quantized, flash, attention == "flash", deterministic
+            device, dtype, quantized, flash, attention == "flash", deterministic, kv_cache_dtype
         )
         check_attention(backend, *heads)
         return backend
@@ -60,7 +63,7 @@ def gpu_backend(
     if attention != "triton":
         flash = None
         try:
-            flash = _flash_module(dtype, deterministic)
+            flash = _flash_module(dtype, deterministic, kv_cache_dtype)
             return checked(flash)
         except Exception as error:
             if attention == "flash":
@@ -77,14 +80,16 @@ def gpu_backend(
         if deterministic:
             raise Unusable(f"deterministic needs Triton, which is not usable: {error}") from None
         logger.warning("Triton is not usable, so the slow torch reference runs: %s", error)
-    return Backend(device, dtype, quantized)
+    return Backend(device, dtype, quantized, kv_cache_dtype)
 
 
-def _flash_module(dtype: torch.dtype, deterministic: bool) -> ModuleType:
+def _flash_module(dtype: torch.dtype, deterministic: bool, kv_cache_dtype: str) -> ModuleType:
     from paceline_kernels.gpu.flash import find_flash
 
     if dtype == torch.float32:
         raise ValueError("it does not run in float32")
     if deterministic:
         raise ValueError("its sums depend on the batch, and deterministic is set")
+    if kv_cache_dtype != "auto":
+        raise ValueError(f"it cannot read this {kv_cache_dtype} cache")
     return find_flash()

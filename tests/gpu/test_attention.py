@@ -6,10 +6,18 @@ import pytest
 import torch
 
 from paceline_kernels.layout import Layout, Segment, Shape, StaticLayout, chain
-from paceline_kernels.reference import AttentionSpec
+from paceline_kernels.reference import AttentionSpec, Backend
 from tests.gpu.device import DEVICE, HALF, ON_GPU, REFERENCE, close, triton
 from tests.gpu.stories import PATH, stories, sum_dots_in_order, tell
-from tests.kernels.cases import BIG_TREE, SHAPES, attend, random
+from tests.kernels.cases import (
+    BIG_TREE,
+    SHAPES,
+    attend,
+    cached_codes,
+    nearly_all_close,
+    poison,
+    random,
+)
 
 from paceline_kernels.gpu import attention  # isort: skip
 
@@ -25,7 +33,7 @@ def to_fill(monkeypatch):
 def layer_of(backend, heads=2, dim=16, **options):
     """With one KV head. Also gives its cache."""
     turns, cache = random(700, dim // 2), backend.cache(1, 48, 1, dim)
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    poison(cache)
     angles = backend.floats(torch.stack([turns.cos(), turns.sin()], dim=1))
     return backend.attention(AttentionSpec(heads, angles, **options), cache, 0), cache
 
@@ -34,6 +42,16 @@ def layer_of(backend, heads=2, dim=16, **options):
 def test_attention(shape, dtype, to_fill):
     to_fill(1)
     close(attend(triton(dtype), *shape), attend(REFERENCE, *shape), dtype)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("cache", "shape"), [("int8", SHAPES[0]), ("fp8", SHAPES[6])])
+def test_an_8_bit_cache(cache, shape, to_fill):
+    to_fill(1)
+    reference = Backend(REFERENCE.device, torch.float32, kv_cache_dtype=cache)
+    assert torch.equal(cached_codes(triton(kv_cache_dtype=cache)), cached_codes(reference))
+    ours = attend(triton(kv_cache_dtype=cache), *shape, pad=(48, 4))
+    nearly_all_close(ours, attend(reference, *shape), 1e-4)
 
 
 @pytest.mark.quick
@@ -75,14 +93,21 @@ def test_padding_rows_come_out_as_zero(programs, to_fill):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"), [(torch.float32, {}), (HALF, {"window": 9, "gate": "softplus"})]
+    ("dtype", "stored", "options"),
+    [
+        (torch.float32, "auto", {}),
+        (HALF, "auto", {"window": 9, "gate": "softplus"}),
+        (HALF, "fp8", {}),
+    ],
 )
-def test_a_deterministic_row_has_the_same_bits_however_it_is_reached(dtype, options, monkeypatch):
+def test_a_deterministic_row_has_the_same_bits_however_it_is_reached(
+    dtype, stored, options, monkeypatch
+):
     """The path crosses from one tile of keys to the next, and so from one split to the next."""
     if not ON_GPU:
         sum_dots_in_order(monkeypatch)
         monkeypatch.setattr(attention, "_FIXED_SPLITS", 2)
-    backend, told = triton(dtype, deterministic=True), []
+    backend, told = triton(dtype, deterministic=True, kv_cache_dtype=stored), []
     prompt, dim = (637, 128) if ON_GPU else (61, 16)
     inputs = backend.activations(random(prompt + len(PATH) + 1, 5 * dim + 3 * ("gate" in options)))
     for name, story in stories(prompt).items():

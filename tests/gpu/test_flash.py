@@ -53,6 +53,11 @@ def test_without_flash(choose, caplog):
         choose("flash")
 
 
+def test_an_8_bit_cache_is_left_to_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm_flash_attn", STAND_INS[1])
+    assert gpu_backend(DEVICE, HALF, False, "auto", (2, 1, 16), False, "fp8").name == "Triton"
+
+
 def test_with_flash(choose, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm_flash_attn", STAND_INS[1])
     assert choose("auto") == "Triton, and vllm_flash_attn for prompts"

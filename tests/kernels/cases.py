@@ -35,6 +35,12 @@ _HALVES = {name: [0, 1] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
 _HALVES |= {"Q2_K": [-2, -1], "Q3_K": [-1], "Q6_K": [-1]}
 
 
+def poison(cache):
+    """No unwritten slot may be read."""
+    for each in cache.tensors:
+        each.fill_(torch.nan if each.is_floating_point() else 127)
+
+
 def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TREE, pad=None):
     """Fill three contexts, then run a tree, a plain row and a prompt chunk in one batch."""
     generator = torch.Generator().manual_seed(1)
@@ -50,7 +56,7 @@ def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TRE
     if "v_norm" in options:
         options = options | {"v_norm": norms[0]}
     cache = backend.cache(2, PAGES, kv_heads, head_dim)
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)  # No unwritten slot may be read.
+    poison(cache)
     attention = backend.attention(AttentionSpec(heads, angles, *norms, **options), cache, 1)
 
     pages = torch.randperm(PAGES, generator=generator).view(3, -1).tolist()
@@ -68,6 +74,30 @@ def attend(backend, heads, kv_heads, head_dim, rotated, gates, options, tree=TRE
         layout = StaticLayout(Layout(batch, backend.device, *pad).packed, Shape(*pad, 37), 11)
         projected = torch.cat([projected, projected[: layout.rows - rows] * torch.nan])
     return attention(backend.activations(projected), layout)[:rows].float().cpu()
+
+
+def cached_codes(backend):
+    """Of heads that hold every eighth of a step of both 8-bit types, and so every tie."""
+    exponents = 2.0 ** torch.arange(-9, 9)[:, None]
+    floats = (exponents * torch.arange(64, 128) / 64).clamp(max=448)
+    largest, rising = (
+        (448, floats) if backend.kv_cache_dtype == "fp8" else (127, torch.arange(1016) / 8)
+    )
+    heads = rising.flatten()[:, None] * torch.tensor([1, -1])
+    heads = torch.nn.functional.pad(heads.view(-1, 16), (0, 16), value=largest)
+    angles = backend.floats(torch.tensor([[1.0], [0.0]]).repeat(256, 1, 16))
+    cache, rows = backend.cache(1, 9, 1, 32), len(heads)
+    attention = backend.attention(AttentionSpec(1, angles), cache, 0)
+    layout = Layout([Segment(range(9), 0, chain(rows))], backend.device)
+    attention.store(backend.activations(torch.cat([heads, 4 * heads], 1)), layout)
+    return torch.stack(attention.read(layout.page_table[0]))[:, 0, :rows].cpu()
+
+
+def nearly_all_close(actual, expected, atol):
+    """In 8 bits, an element that lies on a rounding boundary may be stored a whole step apart."""
+    errors = (actual - expected).abs()
+    assert errors.quantile(0.9) < atol
+    assert errors.max() < 0.2
 
 
 def random(*shape):

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from torch.testing import assert_close
 
+from paceline_kernels.cache import EIGHT_BITS
 from paceline_kernels.formats import dense
 from paceline_kernels.layout import Layout, Segment, chain
 from paceline_kernels.noise import noise_key
@@ -15,8 +16,10 @@ from tests.kernels.cases import (
     ROUTINGS,
     SHAPES,
     attend,
+    cached_codes,
     delta_spec,
     mix,
+    nearly_all_close,
     random,
     random_blocks,
     recur,
@@ -147,10 +150,21 @@ def test_attention(isa, dtype, shape):
     assert_close(native, attend(Backend(CPU, dtype), *shape), atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("window", [NO_WINDOW, 5])
+@pytest.mark.parametrize("cache", EIGHT_BITS)
+def test_attention_over_an_8_bit_cache(isa, cache):
+    native = NativeBackend(torch.float32, False, 2, isa, cache)
+    reference = Backend(CPU, torch.float32, False, cache)
+    assert torch.equal(cached_codes(native), cached_codes(reference))
+    for shape in SHAPES:
+        nearly_all_close(attend(native, *shape), attend(reference, *shape), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("window", "cache"), [(NO_WINDOW, "auto"), (5, "auto"), (NO_WINDOW, "int8"), (5, "fp8")]
+)
 @given(parents=trees)
-def test_a_tree_node_gets_the_bits_of_a_prompt_row(isa, window, parents):
-    backend, context = NativeBackend(torch.float16, False, 2, isa), 27
+def test_a_tree_node_gets_the_bits_of_a_prompt_row(isa, window, cache, parents):
+    backend, context = NativeBackend(torch.float16, False, 2, isa, cache), 27
     spec = AttentionSpec(3, random(64, 2, 16), window=window)
     attention = backend.attention(spec, backend.cache(1, 8, 1, 32), 0)
     qkv = random(context + len(parents), 5 * 32)

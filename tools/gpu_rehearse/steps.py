@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
-from paceline.config import Settings
+from paceline.config import KVCacheDType, Settings
 from paceline.loading.engines import load_colocated
 from paceline_kernels.layout import pages_for
 from paceline_workers.drafter.block.device import DeviceDrafter
@@ -29,15 +29,18 @@ CONTEXT, PROMPT_TOKENS = 1024, 2048
 class Model(NamedTuple):
     pair: Pair
     deterministic: bool = False
+    kv_cache_dtype: KVCacheDType = "auto"
 
 
 MODELS = {
     "8b": Model(Pair("Qwen3-8B")),
     "8b-head": Model(Pair("Qwen3-8B", head=True)),
     "8b-deterministic": Model(Pair("Qwen3-8B"), deterministic=True),
+    "8b-int8": Model(Pair("Qwen3-8B"), kv_cache_dtype="int8"),
     "8b-eagle3": Model(Pair("Qwen3-8B", kind="EAGLE-3")),
     "27b": Model(Pair("Qwen3.6-27B", q4_k_m=True)),
     "27b-deterministic": Model(Pair("Qwen3.6-27B", q4_k_m=True), deterministic=True),
+    "27b-fp8": Model(Pair("Qwen3.6-27B", q4_k_m=True), kv_cache_dtype="fp8"),
     "27b-mtp": Model(Pair("Qwen3.6-27B", q4_k_m=True, kind="MTP")),
     "35b-a3b": Model(Pair("Qwen3.6-35B-A3B", q4_k_m=True)),
     "gemma-4": Model(Pair("gemma-4-26B-A4B", q4_k_m=True)),
@@ -127,6 +130,7 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     settings = Settings(
         attention_backend="triton",
         deterministic=model.deterministic,
+        kv_cache_dtype=model.kv_cache_dtype,
         max_model_len=4096,
         max_num_seqs=32,
     )
@@ -138,7 +142,10 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
     link = _NotingLink(drafter, card)
     stack = models.open_drafter(pair.target, settings.overrides).config.stack
     plans = engine.model.memory, MemoryPlan(stack, CONTEXT)
-    cached = [pages_for(CONTEXT) * plan.page_bytes(2) + plan.state_slot_bytes(2) for plan in plans]
+    size = engine.model.backend.cache_dtype.itemsize
+    cached = [
+        pages_for(CONTEXT) * plan.page_bytes(size) + plan.state_slot_bytes(size) for plan in plans
+    ]
     if "warm-up" in names:
         yield Step("warm-up", [each for each in card.launches if each.triton], 0, 0, 0)
 

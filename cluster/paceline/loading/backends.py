@@ -104,26 +104,30 @@ def _backend(
     threads: int,
 ) -> Backend:
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    quantized = quantization == "q8_0"
+    quantized, cache = quantization == "q8_0", settings.kv_cache_dtype
     if device.type == "cpu" and not _interprets(settings):
         quantized |= quantization == settings.dtype == "auto" and has_native_core()
         dtype = dtype or (torch.float16 if quantized else torch.float32)
-        return cpu_backend(dtype, quantized, settings.cpu_threads or threads)
+        return cpu_backend(dtype, quantized, settings.cpu_threads or threads, cache)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     if card and not card.runs:
-        backend = Backend(device, dtype, quantized)
+        backend = Backend(device, dtype, quantized, cache)
         backend.kernels = "triton"
         return backend
     if card:
         from paceline_kernels.gpu.backend import TritonBackend
 
-        return TritonBackend(device, dtype, quantized, deterministic=settings.deterministic)
+        return TritonBackend(
+            device, dtype, quantized, deterministic=settings.deterministic, kv_cache_dtype=cache
+        )
     torch.set_num_threads(1)  # The host's tensors are small, and waking threads would cost more.
     first = stack.attentions[0]
     heads = first.num_attention_heads, first.num_key_value_heads, first.head_dim
     # By name, so that neither FlashAttention nor the reference can take its place.
     attention = "triton" if settings.deterministic else settings.attention_backend
     try:
-        return gpu_backend(device, dtype, quantized, attention, heads, settings.deterministic)
+        return gpu_backend(
+            device, dtype, quantized, attention, heads, settings.deterministic, cache
+        )
     except Unusable as error:
         raise PacelineError(str(error)) from None

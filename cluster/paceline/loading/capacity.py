@@ -120,7 +120,10 @@ def target_capacity(
     if room.device is None:  # On a CPU, only the target's cache has a budget.
         drafter = None
     graph_rows, fixed = _fixed_needs(settings, target, drafter, room)
-    cache, features = _Cache(settings, target.stack, target.itemsize, drafter), target.feature_bytes
+    cache, features = (
+        _Cache(settings, target.stack, target.cache_itemsize, drafter),
+        target.feature_bytes,
+    )
     positions = models.max_model_len
     spare = room.host if room.device is None else room.device - sum(fixed.values())
     if not (settings.max_model_len or cache.fits(positions, spare)):
@@ -175,7 +178,7 @@ def _fixed_needs(
     if room.device is not None:
         left = room.device - target.weights - (drafter.weights if drafter else 0)
         if state_slot_bytes := MemoryPlan(target.stack, _SHORTEST_CONTEXT).state_slot_bytes(
-            target.itemsize
+            target.cache_itemsize
         ):
             state_slots = min(state_slots + _MAX_SNAPSHOTS, max(1, left // state_slot_bytes))
     for rows in GRAPH_ROWS:

@@ -137,7 +137,7 @@ def _load_target(
         "The target runs %s, and caches %d tokens for up to %d requests",
         *(precision(backend, checkpoint.weights), capacity.pages * PAGE_SIZE, capacity.state_slots),
     )
-    page_bytes = verifier.model.memory.page_bytes(backend.dtype.itemsize)
+    page_bytes = verifier.model.memory.page_bytes(backend.cache_dtype.itemsize)
     kept = max_cached(settings, backend, page_bytes, capacity.positions)
     return TargetEngine(
         verifier, chunk_rows(settings, backend), kept, capacity.snapshots, followers

@@ -26,6 +26,7 @@ class TargetFootprint:
         self, settings: Settings, checkpoint: TargetCheckpoint, backend: Backend, taps: int
     ) -> None:
         self.stack, self.itemsize = checkpoint.config.stack, backend.dtype.itemsize
+        self.cache_itemsize = backend.cache_dtype.itemsize
         self.weights = sizing.target_bytes(checkpoint, backend)
         self.feature_bytes = taps * self.stack.hidden_size * self.itemsize
         """Of one position."""
@@ -63,7 +64,7 @@ class DrafterFootprint:
         self.stack, self._itemsize = self._config.stack, backend.dtype.itemsize
         self.weights = sizing.drafter_bytes(checkpoint, target, backend, lent)
         memory = MemoryPlan(self.stack, positions=0)
-        self.page_bytes = memory.page_bytes(self._itemsize)
+        self.page_bytes = memory.page_bytes(backend.cache_dtype.itemsize)
         self._states = self._config.state_slots * memory.state_slot_bytes(self._itemsize)
         if self._config.taps and not isinstance(self._config, BlockConfig):
             # Outside its graphs, it joins and projects the features of a whole chunk of a prompt.

@@ -117,6 +117,8 @@ class Setup:
             yield [("without --max-model-len", self._with(max_model_len=None))]
         if settings.kv_cache_memory_bytes:
             yield [("without --kv-cache-memory-bytes", self._with(kv_cache_memory_bytes=None))]
+        if settings.kv_cache_dtype == "auto":
+            yield [("--kv-cache-dtype int8", self._with(kv_cache_dtype="int8"))]
         if models.draft_model:
             if not settings.drafters:
                 yield [("--placement colocated", self._with(placement="colocated"))]

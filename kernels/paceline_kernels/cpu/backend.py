@@ -43,9 +43,14 @@ class NativeBackend(Backend):
     kernels = "native"
 
     def __init__(
-        self, dtype: torch.dtype, quantized: bool, threads: int, instruction_set: str | None = None
+        self,
+        dtype: torch.dtype,
+        quantized: bool,
+        threads: int,
+        instruction_set: str | None = None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        super().__init__(torch.device("cpu"), dtype, quantized)
+        super().__init__(torch.device("cpu"), dtype, quantized, kv_cache_dtype)
         available = _core.instruction_sets()
         self.isa = available.index(instruction_set) if instruction_set else 0
         self.name = f"the native core ({available[self.isa]}, {threads} threads)"
@@ -90,8 +95,9 @@ class NativeBackend(Backend):
         return NativeDeltaNet(self.isa, spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        cache = super().cache(layers, pages, kv_heads, head_dim)
-        return KVCache(cache.keys.view(cache.keys.mT.shape).mT, cache.values)
+        keys, values, *scales = super().cache(layers, pages, kv_heads, head_dim).tensors
+        keys, *scales = (each.view(each.mT.shape).mT for each in (keys, *scales))
+        return KVCache(keys, values, *scales)
 
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
         if cache.keys.shape[-1] % PANEL:

@@ -5,7 +5,7 @@ from array import array
 import torch
 from torch import Tensor
 
-from paceline_kernels.cache import KVCache
+from paceline_kernels.cache import FP8, INT8, KVCache
 from paceline_kernels.cpu import _core
 from paceline_kernels.cpu.packing import FLOAT_FORMATS, Packed
 from paceline_kernels.layout import PAGE_SIZE, Layout
@@ -22,6 +22,7 @@ from paceline_kernels.reference import (
 
 _GATES = {None: 0, "sigmoid": 1, "softplus": 2}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "clamped": 3}
+_CACHE_FORMATS = {**FLOAT_FORMATS, INT8: -2, FP8: -3}
 
 
 def address(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
@@ -66,13 +67,15 @@ class NativeLinear:
         if gated and heights != heights[:1] * 2:
             raise ValueError("a gated matmul takes two matrices of one shape")
         self._isa, self._weights, self._norm, self._bias = isa, weights, norm, bias
-        self._outputs = heights[0] if gated else sum(heights)
+        self._outputs, self._columns = heights[0] if gated else sum(heights), sum(heights)
         self._arguments = (
             *(weights.address, len(heights), self._inputs, _ACTIVATIONS[gated], exact),
-            *(*norm_arguments(norm, self._inputs), _optional(bias, sum(heights))),
+            *(*norm_arguments(norm, self._inputs), _optional(bias, self._columns)),
         )
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, shifts: Tensor | None = None
+    ) -> Tensor:
         rows = x.shape[0]
         if add_to is None:
             out = x.new_empty(rows, self._outputs)
@@ -80,7 +83,10 @@ class NativeLinear:
         else:
             out, destination = add_to, address(add_to, rows, self._outputs)
         source = address(x, rows, self._inputs)
-        _core.linear(self._isa, source, destination, rows, add_to is not None, *self._arguments)
+        added = 0 if shifts is None else address(shifts, rows, self._columns)
+        _core.linear(
+            self._isa, source, destination, rows, add_to is not None, *self._arguments, added
+        )
         return out
 
 
@@ -119,6 +125,7 @@ class NativeAttention(Attention):
     def __init__(self, isa: int, spec: AttentionSpec, cache: KVCache, layer: int) -> None:
         super().__init__(spec, cache, layer)
         dim, dtype = self.head_dim, self.keys.dtype
+        scales = None if self.scales is None else self.scales.mT
         self._isa = isa
         self._positions, half = len(spec.angles), min(spec.angles.shape[2], dim // 2)
         self._kv_width = 2 * self.stored_heads * dim
@@ -130,7 +137,8 @@ class NativeAttention(Attention):
             *norm_arguments(spec.k_norm, dim),
             address(self.keys.mT, self.pages, self.kv_heads, dim, PAGE_SIZE, dtype=dtype),
             address(self.values, self.pages, self.kv_heads, PAGE_SIZE, dim, dtype=dtype),
-            *(FLOAT_FORMATS[dtype], self.kv_heads, dim),
+            _optional(scales, self.pages, self.kv_heads, 2, PAGE_SIZE),
+            *(_CACHE_FORMATS[dtype], self.kv_heads, dim),
             *(spec.causal, spec.anchored, spec.window, spec.ahead, _GATES[spec.gate]),
             *(*norm_arguments(spec.v_norm, dim), _optional(spec.sinks, spec.heads)),
             self.stored_heads,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline_kernels.cache import KVCache
+from paceline_kernels.gpu.cache import UNIT, widen
 from paceline_kernels.gpu.launch import cdiv, kernel, padded, programs_to_fill
 from paceline_kernels.gpu.merge import Gate, Parts, gate_of, gated, merge
 from paceline_kernels.gpu.rope import rotate_and_store
@@ -37,24 +38,35 @@ def _absorb(
 ) -> tuple[tl.tensor, ...]:
     """Adds some of a sequence's slots to a running softmax, in base 2. A mask of None is full."""
     peak, total, weighted = sums
-    keys, values, table = cache
+    keys, values, table = cache[:3]
     dim = tl.arange(0, query.shape[1])[None, :]
     if present is None:
         page, stored = tl.load(table + slot // _PAGE), dim < HEAD_DIM
     else:
         page = tl.load(table + slot // _PAGE, mask=present, other=0)
         stored = present[:, None] & (dim < HEAD_DIM)
-    at = (page * _PAGE + slot % _PAGE).to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + dim
-    key = tl.load(keys + at, mask=stored, other=0.0)
+    place = (page * _PAGE + slot % _PAGE).to(tl.int64)
+    at = place[:, None] * (KV_HEADS * HEAD_DIM) + dim
+    key = widen(tl.load(keys + at, mask=stored, other=0.0), query.dtype)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (_LOG2_E * HEAD_DIM**-0.5)
+    if len(cache) > 3:  # Codes are multiplied as they are, and their scales go on the scores.
+        scales = cache[3] + place * (2 * KV_HEADS)
+        scores *= _scales(scales, present)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))
     weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    value = tl.load(values + at, mask=stored, other=0.0)
+    value = widen(tl.load(values + at, mask=stored, other=0.0), query.dtype)
     weighted *= fade[:, None]
-    weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
+    scaled = weights * _scales(scales + 1, present) if len(cache) > 3 else weights
+    weighted = tl.dot(scaled.to(value.dtype), value, weighted, input_precision="ieee")
     return new_peak, total * fade + tl.sum(weights, axis=1), weighted
+
+
+@kernel
+def _scales(at: tl.tensor, present: tl.tensor | None) -> tl.tensor:
+    scales = tl.load(at) if present is None else tl.load(at, mask=present, other=0.0)
+    return scales[None, :] * UNIT
 
 
 @kernel
@@ -68,6 +80,7 @@ def attend_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     outputs: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
@@ -113,6 +126,8 @@ def attend_kernel(
         return
     before, table = tl.load(cached + segment), tables + tl.load(table_starts + segment)
     cache = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, table
+    if scales is not None:
+        cache += (scales + 2 * kv_head,)
 
     pair, dim = first_pair + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
     node, head = tl.minimum(pair // GROUP, length - 1), kv_head * GROUP + pair % GROUP
@@ -216,7 +231,7 @@ class TritonAttention(Attention):
 
     def finish(self, queries: Tensor, gate: Gate, layout: Layout) -> Tensor:
         """Attends and gates. Padding rows come out as zero."""
-        tiles = cdiv(layout.rows * self.spec.heads // self.kv_heads, self._tile(layout))
+        tiles = cdiv(layout.rows * self.spec.heads // self.kv_heads, self._tile(queries, layout))
         splits = cdiv(programs_to_fill(queries.device), max(layout.count, tiles) * self.kv_heads)
         splits = _FIXED_SPLITS if self._deterministic else min(splits, _MAX_SPLITS)
         if splits == 1:
@@ -238,12 +253,12 @@ class TritonAttention(Attention):
     ) -> None:
         """With no `out`, the cached keys are left to another part."""
         spec, dim, group = self.spec, self.head_dim, self.spec.heads // self.kv_heads
-        rows, segments, tile = layout.by_row, layout.by_segment, self._tile(layout)
+        rows, segments, tile = layout.by_row, layout.by_segment, self._tile(queries, layout)
         window, anchored = (0, True) if out is None else (spec.window, spec.anchored)
         # Small enough for the 99 KB of shared memory on sm_86.
         block_k = min(64, max(16, 2**14 // (padded(dim) * queries.element_size())))
         attend_kernel[cdiv(layout.longest * group, tile) * splits, layout.count, self.kv_heads](
-            *(queries, self.keys, self.values, *parts, out, gate.columns, spec.sinks),
+            *(queries, self.keys, self.values, self.scales, *parts, out, gate.columns, spec.sinks),
             *(rows.positions, rows.enters, rows.exits, rows.parents),
             *(segments.starts, segments.cached, segments.table_starts, segments.tables),
             *(layout.rows, splits, window, spec.ahead, gate.columns.stride(0)),
@@ -257,9 +272,9 @@ class TritonAttention(Attention):
             enable_fp_fusion=not self._deterministic,
         )
 
-    def _tile(self, layout: Layout) -> int:
+    def _tile(self, queries: Tensor, layout: Layout) -> int:
         """How many (row, head) pairs a program takes. With more it would spill."""
-        wide = self.keys.element_size() > 2 or self.head_dim > 256
+        wide = queries.element_size() > 2 or self.head_dim > 256
         most = 16 if wide else 64 if self.spec.window == NO_WINDOW else 32
         wanted = padded(layout.longest * self.spec.heads // self.kv_heads)
         return min(most, _FIXED_TILE if self._deterministic else wanted)

@@ -51,8 +51,9 @@ class TritonBackend(Backend):
         flash: ModuleType | None = None,
         flash_trees: bool = False,
         deterministic: bool = False,
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        super().__init__(device, dtype, quantized)
+        super().__init__(device, dtype, quantized, kv_cache_dtype)
         self.activation_dtype = dtype  # In the interpreter too.
         self._flash, self._flash_trees = flash, flash_trees
         self._deterministic = deterministic
@@ -101,8 +102,9 @@ class TritonBackend(Backend):
         return TritonDeltaNet(spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        shape = (2, layers, pages, PAGE_SIZE, kv_heads, head_dim)
-        return KVCache(*torch.zeros(shape, dtype=self.dtype, device=self.device).transpose(3, 4))
+        tensors = super().cache(layers, pages, kv_heads, head_dim).tensors
+        by_slot = layers, pages, PAGE_SIZE, kv_heads
+        return KVCache(*(x.zero_().view(*by_slot, x.shape[-1]).transpose(2, 3) for x in tensors))
 
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
         # FlashAttention 2 has neither sinks nor wider heads.

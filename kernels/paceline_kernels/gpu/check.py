@@ -13,8 +13,10 @@ def check_attention(backend: Backend, heads: int, kv_heads: int, head_dim: int) 
     spec = AttentionSpec(heads, backend.floats(torch.stack([turns.cos(), turns.sin()], dim=1)))
     ours, reference = (
         each.attention(spec, each.cache(1, 5, kv_heads, head_dim), 0)
-        for each in (backend, Backend(device, torch.float32))
+        for each in (backend, Backend(device, torch.float32, False, backend.kv_cache_dtype))
     )
+    # In 8 bits, an element that lies on a rounding boundary may be stored one step apart.
+    least = 1e-4 if backend.kv_cache_dtype == "auto" else 0.1
     for cached, parents in ((0, chain(70)), (70, [-1, 0, 0, 1, 2, 2, 4]), (70, [-1])):
         layout = Layout([Segment([4, 0, 3, 1, 2], cached, parents, settled=not cached)], device)
         shape = layout.rows, (heads + 2 * kv_heads) * head_dim
@@ -22,6 +24,6 @@ def check_attention(backend: Backend, heads: int, kv_heads: int, head_dim: int) 
         torch.testing.assert_close(
             ours(projected.clone(), layout).float(),
             reference(projected.float(), layout),
-            atol=max(1e-4, 8 * torch.finfo(backend.dtype).eps),
+            atol=max(least, 8 * torch.finfo(backend.dtype).eps),
             rtol=0,
         )

@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from paceline_kernels.gpu.cache import store_heads
 from paceline_kernels.gpu.launch import cdiv, kernel, padded, rows_per_program
 from paceline_kernels.layout import Layout
 from paceline_kernels.reference import Attention
@@ -14,6 +15,7 @@ def rotate_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     angles: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
@@ -50,15 +52,14 @@ def rotate_kernel(
 
     tl.store(queries + (row * HEADS + head) * HEAD_DIM + dim, x, mask=real & (head < HEADS))
     slot = tl.load(slots + row, mask=row < rows, other=-1).to(tl.int64)
-    cached = real & (head >= HEADS) & (slot >= 0)
-    at = (slot * KV_HEADS + head - HEADS) * HEAD_DIM + dim
-    tl.store(keys + at, x, mask=cached)
-    value = tl.load(source + KV_HEADS * HEAD_DIM + dim, mask=cached, other=0.0)
+    cached, at = (head >= HEADS) & (slot >= 0), slot * KV_HEADS + head - HEADS
+    store_heads(keys, scales, at, x, cached, HEAD_DIM, 0)
+    value = tl.load(source + KV_HEADS * HEAD_DIM + dim, mask=real & cached, other=0.0)
     if v_weight is not None:
         value = value.to(tl.float32)
         value *= tl.rsqrt(tl.sum(value * value, axis=1)[:, None] / HEAD_DIM + eps)
         value *= tl.load(v_weight + dim, mask=dim < HEAD_DIM, other=0.0)
-    tl.store(values + at, value, mask=cached)
+    store_heads(values, scales, at, value, cached, HEAD_DIM, 1)
 
 
 @kernel
@@ -87,6 +88,7 @@ def rotate_and_store(layer: Attention, projected: Tensor, heads: int, layout: La
             queries if heads else projected,
             layer.keys,
             layer.values,
+            layer.scales,
             spec.angles,
             *norms,
             spec.v_norm.weight if spec.v_norm else None,

@@ -41,8 +41,7 @@ def walk(layout: Layout, tokens: Tensor, chosen: Tensor, most_nodes: int) -> Ten
 
 @kernel
 def compact_kernel(
-    keys: tl.tensor,
-    values: tl.tensor,
+    tensors: tl.tuple,
     leaves: tl.tensor,
     slots: tl.tensor,
     enters: tl.tensor,
@@ -50,7 +49,7 @@ def compact_kernel(
     starts: tl.tensor,
     settled: tl.tensor,
     layer_slots: int,
-    WIDTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """From the root down, so that a row only lands where the row before has already been moved."""
@@ -63,22 +62,20 @@ def compact_kernel(
     for row in range(start, leaf + 1):
         kept = (tl.load(enters + row) <= enter) & (enter < tl.load(exits + row))
         if kept & (row != place):
-            source = (layer + tl.load(slots + row)) * WIDTH + column
-            target = (layer + tl.load(slots + place)) * WIDTH + column
-            tl.store(
-                keys + target, tl.load(keys + source, mask=column < WIDTH), mask=column < WIDTH
-            )
-            tl.store(
-                values + target, tl.load(values + source, mask=column < WIDTH), mask=column < WIDTH
-            )
+            source, target = layer + tl.load(slots + row), layer + tl.load(slots + place)
+            for each in tl.static_range(len(WIDTHS)):
+                at, real = tensors[each] + column, column < WIDTHS[each]
+                moved = tl.load(at + source * WIDTHS[each], mask=real)
+                tl.store(at + target * WIDTHS[each], moved, mask=real)
             tl.debug_barrier()
         place += kept.to(tl.int32)
 
 
 def compact(cache: KVCache, layout: Layout, leaves: Tensor) -> None:
-    layers, pages, kv_heads, page_size, head_dim = cache.keys.shape
-    rows, segments, width = layout.by_row, layout.by_segment, kv_heads * head_dim
+    layers, pages, kv_heads, page_size, _ = cache.keys.shape
+    rows, segments, tensors = layout.by_row, layout.by_segment, tuple(cache.tensors)
+    widths = tuple(kv_heads * each.shape[-1] for each in tensors)
     compact_kernel[layout.count, layers](
-        *(cache.keys, cache.values, leaves, rows.slots, rows.enters, rows.exits),
-        *(segments.starts, segments.settled, pages * page_size, width, padded(width)),
+        *(tensors, leaves, rows.slots, rows.enters, rows.exits),
+        *(segments.starts, segments.settled, pages * page_size, widths, padded(max(widths))),
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline_kernels.cache import KVCache
+from paceline_kernels.cache import KVCache, decode, encode
 from paceline_kernels.layout import PAGE_SIZE, Layout
 from paceline_kernels.reference.linear import Norm, rms_norm
 
@@ -56,6 +56,7 @@ class Attention:
     def __init__(self, spec: AttentionSpec, cache: KVCache, layer: int) -> None:
         self.spec = spec
         self.keys, self.values = cache.keys[layer], cache.values[layer]
+        self.scales = None if cache.scales is None else cache.scales[layer]
         self.pages, self.kv_heads, _, self.head_dim = self.keys.shape
         self.stored_heads = 0 if spec.shares_kv else self.kv_heads
 
@@ -79,8 +80,17 @@ class Attention:
         keys, values = kv.unflatten(1, (2, self.kv_heads, self.head_dim)).unbind(1)
         keys = rotate(rms_norm(keys, self.spec.k_norm), self.spec.angles[rows.positions])
         page, row = rows.slots // PAGE_SIZE, rows.slots % PAGE_SIZE
-        self.keys[page, :, row] = keys.to(self.keys.dtype)
-        self.values[page, :, row] = rms_norm(values, self.spec.v_norm).to(self.values.dtype)
+        both = torch.stack([keys, rms_norm(values, self.spec.v_norm)], dim=2)
+        if self.scales is not None:
+            both, self.scales[page, :, row] = encode(both, self.keys.dtype)
+        self.keys[page, :, row], self.values[page, :, row] = both.to(self.keys.dtype).unbind(2)
+
+    def read(self, pages: Tensor) -> list[Tensor]:
+        """Their keys and their values, each [kv_heads, slots, head_dim]."""
+        sides = [self.keys[pages], self.values[pages]]
+        if self.scales is not None:
+            sides = list(map(decode, sides, self.scales[pages].unbind(-1)))
+        return [side.transpose(0, 1).flatten(1, 2) for side in sides]
 
     def attend(self, queries: Tensor, layout: Layout) -> Tensor:
         """Rotated queries [rows, heads, head_dim], whose keys are cached, to the same shape."""
@@ -93,11 +103,8 @@ class Attention:
             if spec.causal:
                 visible[:, len(earlier) :] &= layout.ancestors(index)
             keys, values = (
-                side[layout.page_table[index]]
-                .transpose(0, 1)
-                .flatten(1, 2)[:, first : first + visible.shape[1]]
-                .to(out.dtype)
-                for side in (self.keys, self.values)
+                side[:, first : first + visible.shape[1]].to(out.dtype)
+                for side in self.read(layout.page_table[index])
             )
             if spec.sinks is not None:
                 keys, values = (functional.pad(side, (0, 0, 0, 1)) for side in (keys, values))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline_kernels.cache import KVCache
+from paceline_kernels.cache import EIGHT_BITS, KVCache
 from paceline_kernels.formats import (
     FLOATS,
     Q8_0,
@@ -44,8 +44,9 @@ from paceline_kernels.rules import read_record
 class Backend:
     """Makes the operators that models are built from, for one device and precision.
 
-    `dtype` is what the cache and unquantised weights are rounded to. A GPU also computes in it;
-    a CPU always computes in float32, since most lack 16-bit arithmetic.
+    `dtype` is what unquantised weights are rounded to, and the cache unless `kv_cache_dtype` names
+    one of `EIGHT_BITS`. A GPU also computes in it; a CPU always computes in float32, since most
+    lack 16-bit arithmetic.
     """
 
     name = "the torch reference"
@@ -54,15 +55,27 @@ class Backend:
     asynchronous = False
     """Whether its operators read a layout on the device alone, and never wait for a result."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantized: bool = False) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantized: bool = False,
+        kv_cache_dtype: str = "auto",
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self.quantized = quantized
+        self.kv_cache_dtype = kv_cache_dtype
+        self.cache_dtype = dtype if kv_cache_dtype == "auto" else EIGHT_BITS[kv_cache_dtype]
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         precision = f"Q8_0 weights and a {dtype} cache" if self.quantized else dtype
+        if self.kv_cache_dtype != "auto":
+            precision = (
+                f"{'Q8_0' if self.quantized else dtype} weights and an {self.kv_cache_dtype} cache"
+            )
         return f"{precision} on {self.device.type} with {self.name}"
 
     def activations(self, x: Tensor) -> Tensor:
@@ -162,8 +175,10 @@ class Backend:
         return DeltaNet(spec, state_slots)
 
     def cache(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        shape = (2, layers, pages, kv_heads, PAGE_SIZE, head_dim)
-        return KVCache(*torch.empty(shape, dtype=self.dtype, device=self.device))
+        heads, dtype = (layers, pages, kv_heads, PAGE_SIZE), self.cache_dtype
+        keys, values = torch.empty(2, *heads, head_dim, dtype=dtype, device=self.device)
+        scales = torch.empty(*heads, 2, device=self.device) if dtype.itemsize == 1 else None
+        return KVCache(keys, values, scales)
 
     def attention(self, spec: AttentionSpec, cache: KVCache, layer: int) -> Attention:
         return Attention(spec, cache, layer)

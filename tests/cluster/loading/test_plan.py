@@ -66,6 +66,16 @@ def test_a_target_and_its_drafter_fit_24_gib(tmp_path, name, weights, size):
     assert made["weight_bytes"] == pytest.approx(size, rel=3e-3)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_holds_nearly_twice_the_tokens(tmp_path, dtype):
+    target, drafter = write_pair(tmp_path, "Qwen3-8B")
+    wide, narrow = (
+        plan(target, "--drafter", drafter, "--kv-cache-dtype", each)["cache_tokens"]
+        for each in ("auto", dtype)
+    )
+    assert narrow / wide == pytest.approx(256 / 132, rel=0.01)
+
+
 def test_each_remedy_for_a_model_that_does_not_fit_is_true(tmp_path):
     target, drafter = write_pair(tmp_path, "Qwen3.6-27B")
     asked = target, "--drafter", drafter, "--gpus", 1, "--gpu-memory", 24

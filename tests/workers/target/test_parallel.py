@@ -17,13 +17,13 @@ CPU = torch.device("cpu")
 FILES = [str(path.relative_to(TARGETS)) for path in sorted(TARGETS.glob("*/*.gguf"))]
 
 
-def check(path, size, folder):
+def check(path, size, folder, cache="auto"):
     whole = open_target(str(path))
 
     def logits(rank):
         group = None if rank is None else Collective(rank, size, folder, CPU)
         part = shard(whole, rank, size) if group else whole
-        model = TargetModel(part, backend(), 64, 4, group=group)
+        model = TargetModel(part, backend(cache=cache), 64, 4, group=group)
         layout = Layout([Segment([0, 1], 0, chain(20), settled=True)], CPU)
         return model.logits(model.forward(torch.arange(10, 50, 2), layout)[0]), model.parameters
 
@@ -31,13 +31,17 @@ def check(path, size, folder):
         (expected, count), ranks = logits(None), list(pool.map(logits, range(size)))
     for result, parameters in ranks:
         assert torch.equal(result, ranks[0][0])
-        torch.testing.assert_close(result, expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(result, expected, atol=2e-4 if cache == "auto" else 0.02, rtol=0)
         assert parameters < 1.25 * count / size
 
 
 @pytest.mark.parametrize("name", [*FILES, "qwen35/hf", "qwen35moe/hf", "qwen3next/hf", "gptoss/hf"])
 def test_two_ranks(name, tmp_path):
     check(TARGETS / name, 2, tmp_path)
+
+
+def test_an_8_bit_cache(tmp_path):
+    check(TARGETS / "laguna/hf", 2, tmp_path, "int8")
 
 
 def test_ranks_that_share_key_value_heads(tmp_path):

@@ -17,6 +17,7 @@ from tests.support import (
     PROMPT,
     TARGETS,
     ReplayLink,
+    backend,
     chain,
     drafter_engine,
     rounds_of,
@@ -86,6 +87,20 @@ def test_recurrent_and_sliding_targets_resume_from_a_snapshot(name):
         assert (warm[0].cached_tokens, tokens_of(warm)) == (SHARED, cold)
     hits = [run(engine, Request("c", [*SYSTEM[:100], *[n] * 40], 8)) for n in (1, 2)]
     assert [commits[0].cached_tokens for commits in hits] == [0, 96]
+
+
+@pytest.mark.parametrize("cache", ["int8", "fp8"])
+@pytest.mark.parametrize("name", ["qwen35/hf", "laguna/hf", "gemma4small/hf"])
+def test_neither_a_hit_nor_a_tree_changes_the_logits_over_an_8_bit_cache(name, cache):
+    options = {"target": open_target(str(TARGETS / name)), "taps": (), "on": backend(cache=cache)}
+    request = replace(SECOND, logprobs=1)
+    cold = run(target_engine(**options), request)
+    engine = target_engine(**options, max_cached=None, snapshots=2)
+    run(engine, FIRST)
+    warm = run(engine, request, tree(7), ReplayLink([*request.prompt, *tokens_of(cold)]))
+    assert (warm[0].cached_tokens, tokens_of(warm)) == (SHARED, tokens_of(cold))
+    ours, theirs = ([x.chosen for commit in each for x in commit.logprobs] for each in (warm, cold))
+    assert ours == pytest.approx(theirs, abs=1e-4)
 
 
 def test_a_salt_keeps_prefixes_apart():

@@ -7,6 +7,7 @@ in which new positions overwrite those that have left the window.
 
 from dataclasses import dataclass
 
+from paceline_kernels.cache import head_bytes
 from paceline_kernels.layout import PAGE_SIZE, pages_for
 from paceline_workers.checkpoints.stack import Attention, DeltaNet, Stack
 from paceline_workers.requests import MAX_BUDGET
@@ -43,8 +44,9 @@ class MemoryPlan:
         return [layer for layer in owners if self.slides(layer) == sliding]
 
     def page_bytes(self, itemsize: int, sliding: bool = False) -> int:
-        widths = (layer.num_key_value_heads * layer.head_dim for layer in self.layers(sliding))
-        return 2 * PAGE_SIZE * sum(widths) * itemsize
+        """`itemsize` is that of the cache's elements."""
+        heads = ((each.num_key_value_heads, each.head_dim) for each in self.layers(sliding))
+        return 2 * PAGE_SIZE * sum(count * head_bytes(dim, itemsize) for count, dim in heads)
 
     def state_slot_bytes(self, itemsize: int) -> int:
         floats = sum(

@@ -120,8 +120,8 @@ class TargetModel:
         for recurrence in self._recurrences:
             for held in (recurrence.states, recurrence.tails):
                 held[destination] = held[source]
-        for side in (side for cache in self.rings for side in (cache.keys, cache.values)):
-            rings = side.unflatten(1, (-1, self._ring_pages))
+        for tensor in (each for cache in self.rings for each in cache.tensors):
+            rings = tensor.unflatten(1, (-1, self._ring_pages))
             rings[:, destination] = rings[:, source]
 
     def _look_up(self, embed: Embedding, tokens: Tensor) -> Tensor:

@@ -1,17 +1,5 @@
 // RoPE with the cache write, and attention over paged keys under a tree mask.
 
-inline void put(float* to, float x) { *to = x; }
-inline void put(Half* to, float x) { *to = to_half(x); }
-inline void put(BFloat* to, float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  to->bits = uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-// Where one head's share of a page starts, in the keys and in the values alike.
-inline size_t page_offset(const Cache& cache, int page, int kv_head) {
-  return (size_t(page) * cache.kv_heads + kv_head) * cache.head_dim * kLanes;
-}
-
 inline void rotate(const AttentionCall& call, float* head, const float* angles, Norm norm) {
   if (norm.weight) normalise(head, head, call.cache.head_dim, norm);
   const int half = call.rotated / 2;
@@ -34,16 +22,14 @@ void rotate_and_store_row(const AttentionCall& call, int row) {
     float* value = key + cache.kv_heads * dim;
     rotate(call, key, angles, call.k_norm);
     if (call.v_norm.weight) normalise(value, value, dim, call.v_norm);
-    const size_t page = page_offset(cache, slot / kLanes, head);
-    Element* keys = static_cast<Element*>(cache.keys) + page + slot % kLanes;
-    Element* values = static_cast<Element*>(cache.values) + page + slot % kLanes * dim;
-    for (int i = 0; i < dim; ++i) put(keys + i * kLanes, key[i]), put(values + i, value[i]);
+    store_head<Element>(cache, slot, head, kKeys, key);
+    store_head<Element>(cache, slot, head, kValues, value);
   }
 }
 
 void rotate_and_store(const AttentionCall& call) {
   const int rows = call.layout.rows;
-  with_element(call.cache.format, [&](auto element) {
+  with_element(call.cache, [&](auto element) {
     parallel_for(ceil_div(rows, kLanes), [&](int group) {
       for (int row = group * kLanes; row < std::min(rows, (group + 1) * kLanes); ++row)
         rotate_and_store_row<decltype(element)>(call, row);
@@ -105,6 +91,17 @@ inline void apply_gate(const AttentionCall& call, int row, int head) {
   }
 }
 
+// Multiplies a tile's scores, [queries, end], by one side's scales. Those of slots that were never
+// written may be anything, and so may their products, which nothing reads.
+inline void apply_scales(const Cache& cache, const int32_t* table, QueryTile tile, Side side,
+                         float unit, float* scores, int begin, int end) {
+  for (int key = begin; key < end; key += kLanes) {
+    const Vec scales = mul(load(page_scales(cache, table[key / kLanes], tile.kv_head, side)), splat(unit));
+    for (int q = 0; q < tile.count; ++q)
+      store(scores + q * end + key, mul(load(scores + q * end + key), scales));
+  }
+}
+
 template <int Queries, class Element>
 void attend_tile(const AttentionCall& call, QueryTile tile) {
   const Cache& cache = call.cache;
@@ -140,8 +137,10 @@ void attend_tile(const AttentionCall& call, QueryTile tile) {
   }
 
   float totals[Queries];
+  if (kScaled<Element>) apply_scales(cache, table, tile, kKeys, kUnit<Element>, scores, begin, stride);
   for (int q = 0; q < Queries; ++q)
     totals[q] = weigh(call, tile.segment, row_of(q), head_of(q), scores + q * stride, begin, end);
+  if (kScaled<Element>) apply_scales(cache, table, tile, kValues, kUnit<Element>, scores, begin, stride);
 
   for (int i = 0; i < dim; i += kLanes) {
     for (Vec& sum : sums) sum = splat(0);
@@ -166,7 +165,7 @@ void attend(const AttentionCall& call) {
       for (int first = 0; first < queries; first += kTileRows)
         tiles.push_back({segment, kv_head, first, std::min(kTileRows, queries - first)});
   }
-  with_element(call.cache.format, [&](auto element) {
+  with_element(call.cache, [&](auto element) {
     parallel_for(int(tiles.size()), [&](int item) {
       with_rows(tiles[item].count, [&](auto queries) {
         attend_tile<queries(), decltype(element)>(call, tiles[item]);

@@ -65,6 +65,7 @@ struct LinearCall {
   bool exact;             // Keep activations in float32 against quantised weights too.
   Norm norm;
   const float* bias;      // One for each row of the weights, or null.
+  const float* shifts = nullptr;  // A further bias for each row of `x`.
 
   bool gated() const { return activation != Activation::kNone; }
 };
@@ -92,6 +93,7 @@ struct ExpertsCall {
 struct Cache {
   void* keys;    // [pages, kv_heads, head_dim, 16], so that one load reaches 16 keys.
   void* values;  // [pages, kv_heads, 16, head_dim]
+  float* scales;  // [pages, kv_heads, 2, 16] in 8 bits: of the keys, then of the values.
   Format format;
   int kv_heads, head_dim;
 };

@@ -6,9 +6,10 @@
 
 #include "vector_math.h"
 // The rest build on vector_math.h.
-#include "attention.h"
 #include "blocks.h"
 #include "codes.h"
+#include "cache.h"
+#include "attention.h"
 #include "delta.h"
 #include "linear.h"
 #include "sampling.h"

@@ -269,9 +269,9 @@ inline Band prepare(const LinearCall& call) {
 }
 
 // `sums` is [rows, 16], of which `width` columns are real.
-inline void add_bias(float* sums, int rows, const float* bias, int width) {
+inline void add_bias(float* sums, int rows, const float* bias, size_t stride, int width) {
   for (int r = 0; r < rows; ++r)
-    for (int i = 0; i < width; ++i) sums[r * kLanes + i] += bias[i];
+    for (int i = 0; i < width; ++i) sums[r * kLanes + i] += bias[r * stride + i];
 }
 
 inline void activate(Activation activation, float* gates, const float* up, int count) {
@@ -306,11 +306,16 @@ void linear(const LinearCall& call) {
 
     float result[kBandRows * kLanes], up[kBandRows * kLanes];
     const int width = std::min<int>(kLanes, matrix->outputs - panel * kLanes);
+    const size_t columns = call.gated() ? 2 * outputs : outputs;
+    const auto add_biases = [&](float* sums, int first) {
+      if (call.bias) add_bias(sums, band.rows, call.bias + first, 0, width);
+      if (call.shifts) add_bias(sums, band.rows, call.shifts + first_row * columns + first, columns, width);
+    };
     multiply(*matrix, panel, band, result);
-    if (call.bias) add_bias(result, band.rows, call.bias + column + panel * kLanes, width);
+    add_biases(result, column + panel * kLanes);
     if (call.gated()) {
       multiply(matrix[1], panel, band, up);
-      if (call.bias) add_bias(up, band.rows, call.bias + outputs + panel * kLanes, width);
+      add_biases(up, outputs + panel * kLanes);
       activate(call.activation, result, up, band.rows * kLanes);
     }
     for (int r = 0; r < band.rows; ++r) {

@@ -44,7 +44,7 @@ class Arguments {
   Format format() { return Format(integer()); }
   Activation activation() { return Activation(integer()); }
   Norm norm() { return {address(), real()}; }
-  Cache cache() { return {address(), address(), format(), integer(), integer()}; }
+  Cache cache() { return {address(), address(), address(), format(), integer(), integer()}; }
   Layout layout() {
     const int rows = integer(), segments = integer();
     const int32_t* by_row = address<int32_t>();
@@ -92,7 +92,7 @@ PyObject* linear(Arguments in) {
   const Kernels& kernels = in.kernels();
   const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address<Matrix>(),
                         in.integer(), in.integer(), in.activation(), in.flag(), in.norm(),
-                        in.address()};
+                        in.address(), in.address()};
   return in.run([&] { kernels.linear(call); });
 }
 
