@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from paceline_kernels.select import cpu_backend
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.checkpoints.overrides import Overrides
 from paceline_workers.checkpoints.targets import open_target
+from paceline_workers.checkpoints.targets.lora import open_adapter
 from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.kinds import PROPOSERS, Parts
@@ -33,12 +35,14 @@ DATA = ROOT / "tests" / "data"
 GOLDEN = DATA / "golden"
 TARGETS = DATA / "golden-targets"
 STEPWISE = DATA / "stepwise"
+LORA = DATA / "lora"
 TINY = str(GOLDEN / "target")
 DSPARK = str(GOLDEN / "drafters" / "deepspec_dspark")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _EXPECTED = json.loads((GOLDEN / "target" / "expected.json").read_text())
 PROMPT, GREEDY = _EXPECTED["prompt_ids"], _EXPECTED["greedy_ids"]
+ADAPTED = json.loads((LORA / "expected.json").read_text())["tokens"]
 
 OFF = Plan()
 ABSENT = object()
@@ -95,6 +99,12 @@ def backend(quantized=False, cache="auto"):
 @cache
 def tiny_target():
     return open_target(TINY)
+
+
+def with_adapters(path, *names):
+    target = open_target(str(path))
+    adapters = {name: open_adapter(str(LORA / name), target.config) for name in names}
+    return replace(target, adapters=adapters)
 
 
 def block_drafter(ref=DSPARK, pages=256, positions=512, target=None, on=None, **overrides):

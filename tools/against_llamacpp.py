@@ -19,6 +19,7 @@ from paceline import LLM, SamplingParams
 from paceline.loading.sizing import target_bytes
 from paceline_kernels.select import cpu_backend
 from paceline_workers.checkpoints.targets import open_target
+from tools.perplexity import scores
 from tools.tables import print_table
 
 _WINDOW = 512
@@ -35,9 +36,7 @@ def perplexities(ours: LLM, theirs: Llama, text: bytes, windows: int) -> list[st
     their_scores: list[float] = []
     for start in range(0, windows * _WINDOW, _WINDOW):
         window = tokens[start : start + _WINDOW]
-        (output,) = ours.generate(window, SamplingParams(max_tokens=1, prompt_logprobs=0))
-        scored = zip(window, output.prompt_logprobs or (), strict=True)
-        our_scores += [each[token].logprob for token, each in scored if each]
+        our_scores += scores(ours, window)
         theirs.reset()
         theirs.eval(window)
         log_probs = torch.from_numpy(theirs.scores[: _WINDOW - 1]).log_softmax(1)

@@ -97,6 +97,12 @@ class Settings(BaseModel):
         description="The model's name in the API. Repeat the option for several; a config file "
         "takes a list. Replies carry the first. Default: the model as you named it.",
     )
+    lora_modules: list[str] | None = Field(
+        None,
+        description="A LoRA adapter to serve beside the model, as NAME=PATH. PATH is a folder or a "
+        "hub id that PEFT saved, and requests give NAME as their model. Repeat the option for "
+        "several; a config file takes a list.",
+    )
     chat_template: str | None = Field(
         None,
         min_length=1,
@@ -166,7 +172,8 @@ class Settings(BaseModel):
         None,
         min_length=1,
         description="Train a drafter on this server's replies, and keep both in this folder. It "
-        "takes over when it drafts better. Requests with a cache_salt are left out.",
+        "takes over when it drafts better. Requests with a cache_salt or an adapter are left "
+        "out.",
     )
     learn_max_bytes: int = Field(
         4 * 2**30,
@@ -355,6 +362,19 @@ class Settings(BaseModel):
             raise ValueError("a name cannot be empty")
         return names[0] if isinstance(names, list) and len(names) == 1 else names
 
+    @field_validator("lora_modules")
+    @classmethod
+    def _check_adapters(cls, modules: list[str] | None) -> list[str] | None:
+        names = set()
+        for module in modules or ():
+            name, _, path = module.partition("=")
+            if not (name and path and name.isprintable() and name == name.strip()):
+                raise ValueError(f"{module!r} is not of the form NAME=PATH")
+            if name in names:
+                raise ValueError(f"two adapters are named {name!r}")
+            names.add(name)
+        return modules
+
     @field_validator(*_IN_JSON, mode="before")
     @classmethod
     def _check_json(cls, given: Any, info: ValidationInfo) -> Any:
@@ -414,6 +434,10 @@ class Settings(BaseModel):
     def speculative(self) -> SpeculativeConfig | None:
         text = self.speculative_config
         return SpeculativeConfig.model_validate_json(text) if text else None
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return dict(module.split("=", 1) for module in self.lora_modules or ())
 
     @property
     def overrides(self) -> Overrides:

@@ -48,7 +48,7 @@ class LLM:
         from paceline.serving.local import local_frontend
 
         read = read_settings({"model": model and str(model)} | settings)
-        if cluster := read.model_fields_set - {"model", *ENGINE_SETTINGS}:
+        if cluster := read.model_fields_set - {"model", *ENGINE_SETTINGS, "lora_modules"}:
             raise PacelineError(f"{min(cluster)} is a setting of the server, not of LLM")
         # A loop of its own, so that it also works where one is running, as in a notebook.
         self._loop, stack = asyncio.new_event_loop(), AsyncExitStack()

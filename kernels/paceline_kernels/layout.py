@@ -30,6 +30,8 @@ class Segment:
     """Which of the fixed-size memories is the sequence's: recurrent states, and window rings."""
     settled: bool = False
     """Whether this is a chain that will be kept whole, so that recurrent states may move on."""
+    adapter: int = 0
+    """The number of its LoRA adapter. The base model is 0."""
 
     def depth(self, row: int) -> int:
         return row if self.settled else len(self.path_to(row)) - 1
@@ -215,6 +217,23 @@ class Layout:
         trees = (tree_of(each.parents) for each in self.segments)
         return all(tree.depths[-1] == len(tree.depths) - 1 for tree in trees)
 
+    @property
+    def row_adapters(self) -> list[int]:
+        own = [each.adapter for each in self.segments for _ in each.parents]
+        return own + [0] * (self.rows - len(own))
+
+    @cached_property
+    def adapters(self) -> Tensor | None:
+        """Each row's, unless all rows are the base model's."""
+        adapted = any(each.adapter for each in self.segments)
+        return upload(words(self.row_adapters), self.device) if adapted else None
+
+    @cached_property
+    def rows_by_adapter(self) -> dict[int, Tensor]:
+        numbers = torch.tensor(self.row_adapters)
+        present = {each.adapter for each in self.segments} - {0}
+        return {each: (numbers == each).nonzero()[:, 0].to(self.device) for each in present}
+
     def in_rings(self, size: int) -> "Layout":
         """As sliding layers see it."""
         if self._ringed is None:
@@ -239,6 +258,8 @@ class Shape(NamedTuple):
     segments: int
     longest: int
     """The most rows in a segment. Segments of one row must be settled."""
+    adapted: bool = False
+    """Whether rows may have adapters."""
 
 
 class StaticLayout(Layout):
@@ -247,9 +268,15 @@ class StaticLayout(Layout):
     chains_only = False
 
     def __init__(
-        self, packed: Tensor, shape: Shape, table_width: int, ringed: Tensor | None = None
+        self,
+        packed: Tensor,
+        shape: Shape,
+        table_width: int,
+        ringed: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> None:
         self.packed, self.table_width = packed, table_width
-        self.rows, self.count, self.longest = shape
+        self.rows, self.count, self.longest, adapted = shape
+        self.adapters = adapters[: shape.rows] if adapted and adapters is not None else None
         self.unsettled_rows = shape.rows if shape.longest > 1 else 0
         self._ringed = None if ringed is None else StaticLayout(ringed, shape, table_width)

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     masked: bool = False
     """Whether every row has a mask, as `min_tokens` gives it."""
     logits_processor: Callable[[Request], LogitsProcessor] | None = None
+    adapter: str = ""
 
     def serves_all(self, commits: list[Commit]) -> bool:
         """Whether every request had a round, and one with drafts if they were wanted."""
@@ -45,7 +46,7 @@ def running(
             range(engine.model.config.vocab_size), k=prompt_tokens
         )
         room, sampling = engine.model.positions - prompt_tokens, replace(batch.sampling, seed=index)
-        request = Request(name, prompt, room, sampling, cache_salt=name)
+        request = Request(name, prompt, room, sampling, cache_salt=name, adapter=batch.adapter)
         if batch.masked:
             request = replace(request, min_tokens=room, stop_token_ids=frozenset([1]))
         logits_processor = batch.logits_processor(request) if batch.logits_processor else None

@@ -12,11 +12,13 @@ from paceline_workers.checkpoints.drafters import DrafterCheckpoint, DrafterConf
 from paceline_workers.checkpoints.formats import Maker, weights_in
 from paceline_workers.checkpoints.stack import EMBEDDING
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig
-from paceline_workers.checkpoints.weights import Shape
+from paceline_workers.checkpoints.targets.config import StoredFactors
+from paceline_workers.checkpoints.weights import Shape, held
 from tools.gpu_check.synthetic import Pair
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _EAGLE_VOCABULARY = 32_000
+_ADAPTER_RANK = 16
 
 # For each float16 scale in a block, its place, and what it must divide random codes by to give
 # weights of size 1 with no mean.
@@ -41,6 +43,15 @@ class Synthetic(Models):
         return TargetCheckpoint(
             config, weights_in(form, source, config.shapes(), layers, self.make)
         )
+
+    def open_with_adapters(self) -> TargetCheckpoint:
+        """Each is zeros, on every projection of a dense model."""
+        target, adapter = self.open_target(), {}
+        for name, shape in target.config.stack.shapes().items() if self.adapters else ():
+            if "_proj" in name and len(shape) == 2:
+                a, b = torch.zeros(_ADAPTER_RANK, shape[1]), torch.zeros(shape[0], _ADAPTER_RANK)
+                adapter[name.removesuffix(".weight")] = StoredFactors(**held({"a": a, "b": b}))
+        return replace(target, adapters=dict.fromkeys(self.adapters, adapter))
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint:
         pair, source = self.pair, Path(str(self.drafter))

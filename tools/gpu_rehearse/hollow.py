@@ -64,7 +64,9 @@ class HollowBackend(Backend):
         )
         is_head &= len(weights) == 1
 
-        def multiply(x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        def multiply(
+            x: Tensor, add_to: Tensor | None = None, shifts: Tensor | None = None
+        ) -> Tensor:
             with torch._C.DisableTorchFunction():
                 rows = len(x)
             self._clock.enqueue(

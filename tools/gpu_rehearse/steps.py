@@ -30,6 +30,8 @@ class Model(NamedTuple):
     pair: Pair
     deterministic: bool = False
     kv_cache_dtype: KVCacheDType = "auto"
+    adapters: tuple[str, ...] = ()
+    """Its requests are for the first."""
 
 
 MODELS = {
@@ -41,6 +43,7 @@ MODELS = {
     "27b": Model(Pair("Qwen3.6-27B", q4_k_m=True)),
     "27b-deterministic": Model(Pair("Qwen3.6-27B", q4_k_m=True), deterministic=True),
     "27b-fp8": Model(Pair("Qwen3.6-27B", q4_k_m=True), kv_cache_dtype="fp8"),
+    "27b-lora": Model(Pair("Qwen3.6-27B", q4_k_m=True), adapters=("a", "b")),
     "27b-mtp": Model(Pair("Qwen3.6-27B", q4_k_m=True, kind="MTP")),
     "35b-a3b": Model(Pair("Qwen3.6-35B-A3B", q4_k_m=True)),
     "gemma-4": Model(Pair("gemma-4-26B-A4B", q4_k_m=True)),
@@ -127,6 +130,7 @@ def _keep_last_row(job: Job, leaf: int, token_after: Callable[[int], int]) -> Ou
 
 def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[Step]:
     pair, models = model.pair, Synthetic.of(model.pair, absent_weight, 4096)
+    models = replace(models, adapters=dict.fromkeys(model.adapters, ""))
     settings = Settings(
         attention_backend="triton",
         deterministic=model.deterministic,
@@ -151,6 +155,7 @@ def _steps(card: NotingCard, model: Model, names: Collection[str]) -> Iterator[S
 
     for name in (name for name in STEPS[1:] if name in names):
         batch, captures = BATCHES.get(name, BATCHES["chain"]), card.captures
+        batch = batch._replace(adapter=min(model.adapters, default=""))
         card.launches, waits = [], card.clock.waits
         # No launch depends on the context's length, so a short prompt stands for a long one.
         with running(engine, link, batch, PROMPT_TOKENS if name == "prompt" else 8):

@@ -69,6 +69,13 @@ class Request:
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside each one chosen."""
     prompt_logprobs: bool = False
+    adapter: str = ""
+    """The name of a LoRA adapter, which holds no `=`. Empty for the base model."""
+
+    @property
+    def cache_scope(self) -> str:
+        """What every cache is salted with. No `cache_salt` can pass for another adapter's."""
+        return f"{self.adapter}={self.cache_salt}" if self.adapter or self.cache_salt else ""
 
 
 @dataclass(frozen=True)

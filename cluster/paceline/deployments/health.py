@@ -60,7 +60,7 @@ class ClusterView:
         if len(live := self.targets()) < 2:  # Left to itself, Serve might pick one that has hung.
             return next(iter(live - set(avoid)), None)
         try:
-            keys = routing_hashes(request.prompt, request.cache_salt)
+            keys = routing_hashes(request.prompt, request.cache_scope)
             chosen: str | None = await call(
                 self._router.route, keys, set(avoid), seconds=_ROUTE_SECONDS
             )

@@ -106,7 +106,8 @@ class Frontend:
                         index, request, commits, self.tokenizer, options, reading, self._on_end
                     )
                 )
-        return Answer(shared.id, self.models.name, options, self.tokenizer, completions, loose)
+        model = shared.adapter or self.models.name
+        return Answer(shared.id, model, options, self.tokenizer, completions, loose)
 
     async def _shared(
         self, options: Options, reading: Reading, chat: Chat | None, max_tokens: int
@@ -168,6 +169,9 @@ class Frontend:
             prediction=prediction,
             logprobs=options.logprobs,
             prompt_logprobs=options.echo and options.logprobs is not None,
+            adapter=options.model
+            if options.model and options.model in self.models.adapters
+            else "",
         )
 
     def _speculation(self, options: Options) -> SpeculationOptions:

@@ -62,7 +62,7 @@ def create_app(
             "created": created,
             "owned_by": "paceline",
             "max_model_len": frontend.models.max_model_len,
-        }
+        } | ({"parent": frontend.models.name} if name in frontend.models.adapters else {})
 
     def add_dialect(path: str, kind: type[Body], shape: type[BaseModel]) -> None:
         @app.post(f"/v1/{path}", name=path, **described(shape, kind, streams=True))

@@ -52,7 +52,7 @@ def open_shard(settings: Settings, whole: TargetCheckpoint, rank: int) -> Target
 def target_blueprint(
     settings: Settings, models: Models, gpu_share: float, card: Card | None, colocated: bool
 ) -> TargetBlueprint:
-    whole, drafter = models.open_target(), None
+    whole, drafter = models.open_with_adapters(), None
     checkpoint = open_shard(settings, whole, rank=0)
     backend = target_backend(settings, checkpoint.config.stack, gpu_share, card)
     if colocated and (theirs := models.open_drafter(whole.config, settings.overrides)):

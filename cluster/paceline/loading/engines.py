@@ -91,7 +91,7 @@ def follow_target(rank: int, folder: Path, card: int = 0) -> None:
         settings, models, gpu_share, capacity = message
         if gpu_share and torch.cuda.is_available():
             torch.cuda.set_device(card)
-        checkpoint = open_shard(settings, models.open_target(), rank)
+        checkpoint = open_shard(settings, models.open_with_adapters(), rank)
         backend = target_backend(settings, checkpoint.config.stack, gpu_share)
         ranks = settings.tensor_parallel_size
         group = Collective(rank, ranks, folder, backend.device, settings.deterministic)

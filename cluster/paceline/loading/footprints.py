@@ -34,6 +34,10 @@ class TargetFootprint:
         self._graphs = not settings.enforce_eager
         widest = max(each.num_attention_heads * each.head_dim for each in self.stack.attentions)
         self._split_bytes = _SPLIT_BYTES * widest if settings.deterministic else 0
+        self._adapters = sizing.adapter_bytes(checkpoint, backend)
+        # What they add to the widest matmul, which is a gate and the columns beside it.
+        adapted = (b.shape[0] for each in checkpoint.adapters.values() for _, b in each.values())
+        self._shift_bytes = 2 * self.itemsize * max(adapted, default=0)
 
     def needs(self, graph_rows: int, state_slots: int) -> dict[str, int]:
         """Graphs share one pool of memory, apart from that of other steps."""
@@ -42,10 +46,12 @@ class TargetFootprint:
         def step(rows: int, held_rows: int) -> int:
             logits = graph_rows * self._vocab_size
             own = _step_bytes(self.stack, self.itemsize, rows, logits, held_rows)
-            return own + rows * (2 * result_bytes + self._split_bytes)
+            return own + rows * (2 * result_bytes + self._split_bytes + self._shift_bytes)
 
         tree_rows = MemoryPlan(self.stack, positions=0).max_drafts + state_slots
         needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}
+        if self._adapters:
+            needs["adapters"] = self._adapters
         if self._graphs:
             needs["graphs"] = step(graph_rows, graph_rows) + _BUFFER_BYTES
         return needs

@@ -18,6 +18,7 @@ from paceline_workers.checkpoints.drafters import MTP, DrafterCheckpoint, Overri
 from paceline_workers.checkpoints.hub import local_path
 from paceline_workers.checkpoints.repository import at_revision
 from paceline_workers.checkpoints.targets import TargetCheckpoint, TargetConfig, open_target
+from paceline_workers.checkpoints.targets.lora import open_adapter
 from paceline_workers.checkpoints.targets.scaling import with_rope_scaling
 from paceline_workers.checkpoints.targets.sharding import shard
 from paceline_workers.drafter.guesses import Source
@@ -58,10 +59,12 @@ class Models:
     """What to try next, if the user did not name the drafter."""
     learn: str | None = None
     """The folder in which a drafter is being learned."""
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    """Where each LoRA adapter is, by its name in the API."""
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([self.name, *self.aliases]))
+        return list(dict.fromkeys([self.name, *self.aliases, *self.adapters]))
 
     @property
     def draft_model(self) -> str | None:
@@ -77,6 +80,11 @@ class Models:
 
     def open_target(self) -> TargetCheckpoint:
         return with_rope_scaling(open_target(self.target), self.rope_scaling)
+
+    def open_with_adapters(self) -> TargetCheckpoint:
+        target = self.open_target()
+        adapters = {name: open_adapter(ref, target.config) for name, ref in self.adapters.items()}
+        return replace(target, adapters=adapters)
 
     def open_drafter(self, target: TargetConfig, overrides: Overrides) -> DrafterCheckpoint | None:
         ref = self.draft_model
@@ -101,14 +109,17 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     options |= json.loads(settings.default_chat_template_kwargs or "{}")
     served = settings.served_model_name or ref
     name, *aliases = [served] if isinstance(served, str) else served
+    if taken := settings.adapters.keys() & {name, *aliases}:
+        raise PacelineError(f"lora_modules: {min(taken)!r} is already the model's own name")
     models = kind(name, _pin(_revised(ref, settings.revision)), None, (), (), 0, options, template)
 
     models = replace(
         models,
         parse_special_tokens=settings.parse_special_tokens,
         rope_scaling=settings.rope_scaling,
+        adapters={each: _pin(path) for each, path in settings.adapters.items()},
     )
-    checkpoint = models.open_target()
+    checkpoint = models.open_with_adapters()
     target = checkpoint.config
     shard(checkpoint, 0, settings.tensor_parallel_size)
     limit = target.stack.max_position_embeddings

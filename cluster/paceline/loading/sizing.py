@@ -1,6 +1,8 @@
 """How much memory a model's weights take, as a back end holds them."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -21,6 +23,8 @@ from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored, Weights
 
 _LOOKED_UP = EMBEDDING, PER_LAYER_EMBEDDING, MARKOV_IN
+
+_BESIDE_OTHERS = re.compile(r"([qkvg]_proj|(gate|up)_proj|in_proj_\w+)\.weight$")
 
 
 def on_gpu(backend: Backend) -> bool:
@@ -49,6 +53,18 @@ def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
         if checkpoint.weights.quantized:
             total -= stored_bytes(head, backend, looked_up=True)
     return total + sum(stored_bytes(each, backend) for each in again)
+
+
+def adapter_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
+    """Where matrices are multiplied side by side, each one's `b` is as tall as all of them."""
+    heights = Counter[str]()
+    for name, stored in checkpoint.weights.stored.items():
+        heights[_BESIDE_OTHERS.sub("", name)] += stored.shape[0]
+    return backend.activation_dtype.itemsize * sum(
+        a.shape[0] * (a.shape[1] + heights[_BESIDE_OTHERS.sub("", f"{module}.weight")])
+        for adapter in checkpoint.adapters.values()
+        for module, (a, _) in adapter.items()
+    )
 
 
 def drafter_bytes(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ _REPORT_DELAY_SECONDS = 0.1
 _ROUTER_MISSES_TO_WARN = 5
 _MAX_ROUTING_HASHES = 1024
 _PREDICTED_ACCEPTANCE = 0.9
+_USUAL_FADE = 0.995
 
 AskRouter = Callable[[Load], Awaitable[Plans]]
 
@@ -30,10 +32,12 @@ class _Tracked:
     speculation: SpeculationOptions
     length: int
     predicted: bool
+    usual: Acceptance
+    """Of all the recent requests with its adapter, or with none."""
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(fade=0.97))
 
-    def stats(self, usual_acceptance: float) -> RequestStats:
-        prior = _PREDICTED_ACCEPTANCE if self.predicted else usual_acceptance
+    def stats(self) -> RequestStats:
+        prior = _PREDICTED_ACCEPTANCE if self.predicted else self.usual.estimate()
         return RequestStats(self.speculation, self.acceptance.estimate(prior), self.length)
 
 
@@ -45,14 +49,20 @@ class PlanFollower:
     ) -> None:
         self._engine, self._thread, self._drafter_is_remote = engine, thread, drafter_is_remote
         self._requests: dict[str, _Tracked] = {}
-        self._acceptance = Acceptance(fade=0.995)
+        self._acceptance = Acceptance(_USUAL_FADE)
+        self._by_adapter = defaultdict[str, Acceptance](lambda: Acceptance(_USUAL_FADE))
         self._newcomer = Plan()
         self._changed = asyncio.Event()
+
+    @property
+    def acceptance_by_adapter(self) -> dict[str, float]:
+        return {name: each.estimate() for name, each in self._by_adapter.items() if name}
 
     def add(self, request: Request, speculation: SpeculationOptions) -> Plan:
         """Returns the plan that the request starts with."""
         length = len(request.prompt) + len(request.output)
-        self._requests[request.id] = _Tracked(speculation, length, bool(request.prediction))
+        usual = self._by_adapter[request.adapter]
+        self._requests[request.id] = _Tracked(speculation, length, bool(request.prediction), usual)
         self.report_soon()
         return speculation.constrain(self._newcomer)
 
@@ -64,8 +74,8 @@ class PlanFollower:
         tracked = self._requests[commit.request_id]
         tracked.length += len(commit.tokens)
         if commit.round:
-            tracked.acceptance.observe(commit.round)
-            self._acceptance.observe(commit.round)
+            for each in tracked.acceptance, tracked.usual, self._acceptance:
+                each.observe(commit.round)
 
     def remove(self, request_id: str) -> None:
         del self._requests[request_id]
@@ -97,7 +107,7 @@ class PlanFollower:
         steps, remote = lower_hull(measured.steps), self._drafter_is_remote()
         return Load(
             Costs(steps, engine.draft_seconds, measured.per_key, remote, engine.drafting.stepwise),
-            {request_id: each.stats(overall) for request_id, each in self._requests.items()},
+            {request_id: each.stats() for request_id, each in self._requests.items()},
             engine.scheduler.max_running,
             overall,
             list(engine.scheduler.pool.routing_hashes)[-_MAX_ROUTING_HASHES:],

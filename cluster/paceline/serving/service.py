@@ -10,7 +10,7 @@ from dataclasses import replace
 from prometheus_client.metrics_core import Metric
 
 from paceline.config import Settings
-from paceline.errors import Unavailable
+from paceline.errors import Unavailable, UnknownModel
 from paceline.router.policy import SpeculationOptions
 from paceline.serving.admission import Admission
 from paceline.serving.diagnosis import DrafterTrial
@@ -89,6 +89,7 @@ class TargetService:
             "plans": Counter(f"{p.mode}:{p.budget}" if p.budget else "off" for p in plans),
             "generated_tokens": self._metrics.generated,
             "cache_usage": self._cache_usage,
+            "acceptance_by_adapter": self._plans.acceptance_by_adapter,
         }
 
     @property
@@ -118,6 +119,8 @@ class TargetService:
         self, request: Request, speculation: SpeculationOptions
     ) -> AsyncGenerator[list[Commit], None]:
         """The request's commits as they are made. Closing the stream frees all its state."""
+        if request.adapter not in self._engine.model.adapters.numbers:
+            raise UnknownModel(f"this target has no adapter {request.adapter!r}")
         request = self._within_context(request)
         logits_processor = (
             await self.grammars.logits_processor(request) if request.grammar else None

@@ -1,6 +1,6 @@
 """The back end that runs on Triton. None of its operators waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import ModuleType
 
@@ -27,11 +27,14 @@ from paceline_kernels.reference import (
     Embedding,
     ExpertBiases,
     Experts,
+    Factors,
     Linear,
+    Lora,
     MlpWeights,
     Norm,
     Routing,
 )
+from paceline_kernels.reference.lora import StackedLora
 
 
 class TritonBackend(Backend):
@@ -84,7 +87,13 @@ class TritonBackend(Backend):
     def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         parts = [FLOATS.for_triton(self.floats(weight), self.device, torch.float32)]
         linear = TritonLinear(parts, None, bias, None, self._deterministic)
-        return lambda x, add_to=None: linear(x.float(), add_to)
+        return lambda x, add_to=None, shifts=None: linear(x.float(), add_to, shifts)
+
+    def lora(self, factors: Mapping[int, Factors]) -> Lora:
+        def linear(weight: Tensor) -> Linear:
+            return TritonLinear([self._planes(weight)], None, None, None, self._deterministic)
+
+        return StackedLora(factors, linear, self.device)
 
     def experts(
         self,

@@ -125,6 +125,7 @@ def matmul_kernel(
     parts: tl.tuple,
     decoders: tl.tuple,
     bias: tl.tensor,
+    shifts: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -192,6 +193,8 @@ def matmul_kernel(
 
     if bias is not None:
         total += tl.load(bias + expert * WAYS * OUTPUTS + column).to(tl.float32)
+    if shifts is not None:
+        total += tl.load(shifts + destination * WAYS * OUTPUTS + column, mask=real).to(tl.float32)
     if GATED is not None:
         first, second = total.reshape(BLOCK_N // 2, 2, BLOCK_M).permute(0, 2, 1).split()
         total = gate(first, second, GATED)
@@ -248,10 +251,10 @@ class Matmul:
         most = min(_MAX_SPLITS, cdiv(self.parts[0].inputs, BLOCK.value))
         return tile, min(cdiv(self._programs, tiles), most)
 
-    def __call__(self, x: Tensor, out: Tensor, add: bool) -> None:
+    def __call__(self, x: Tensor, out: Tensor, add: bool, shifts: Tensor | None = None) -> None:
         """For at most MAX_ROWS rows."""
         tile, splits = self.plan(len(x), x.dtype)
-        self._launch(x, out, add, tile, len(x), splits)
+        self._launch(x, out, add, tile, len(x), splits, shifts=shifts)
 
     def grouped(self, x: Tensor, groups: Groups, dtype: torch.dtype) -> Tensor:
         """Through a stack of matrices: [pairs, outputs]."""
@@ -271,6 +274,7 @@ class Matmul:
         rows: int,
         splits: int,
         groups: Groups | None = None,
+        shifts: Tensor | None = None,
     ) -> None:
         tiles = cdiv(rows, tile.rows), cdiv(self._columns, tile.outputs)
         members, counts, pairs_per_input = groups or (None, None, 1)
@@ -280,7 +284,7 @@ class Matmul:
             partials = x.new_empty(*tiles, splits, tile.rows, tile.outputs, dtype=torch.float32)
             arrivals = self._arrivals
         matmul_kernel[*tiles, splits if counts is None else len(counts)](
-            *(x, self._data, self._decoders, self.bias, out),
+            *(x, self._data, self._decoders, self.bias, shifts, out),
             *(members, counts, partials, arrivals, rows, splits),
             *(self._described, x.shape[1], self.outputs, self.gated, add, pairs_per_input),
             *(tile.rows, tile.outputs),
@@ -306,11 +310,15 @@ class TritonLinear:
     ) -> None:
         self._norm, self._matmul = norm, Matmul(parts, bias, gated, deterministic)
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, shifts: Tensor | None = None
+    ) -> Tensor:
         x, matmul, add = rms_norm(x, self._norm).contiguous(), self._matmul, add_to is not None
         in_cublas = not matmul.deterministic and (matmul.dense or len(x) > MAX_ROWS)
         if in_cublas and len(matmul.parts) == 1 and not matmul.gated:
             weight = expand(matmul.parts[0], x.dtype)
+            if shifts is not None:
+                add_to = shifts if add_to is None else add_to.add_(shifts)
             if add_to is None:
                 return functional.linear(x, weight, matmul.bias)
             add_to.addmm_(x, weight.T)
@@ -319,10 +327,17 @@ class TritonLinear:
         if in_cublas:
             products = [functional.linear(x, expand(part, x.dtype)) for part in matmul.parts]
             product = torch.cat(products, dim=1) if products[1:] else products[0]
-            finish(product, matmul.bias, matmul.gated, out, add)
+            finish(
+                product if shifts is None else product.add_(shifts),
+                matmul.bias,
+                matmul.gated,
+                out,
+                add,
+            )
         else:
             for first in range(0, len(x), MAX_ROWS):
-                matmul(x[first : first + MAX_ROWS], out[first : first + MAX_ROWS], add)
+                rows = slice(first, first + MAX_ROWS)
+                matmul(x[rows], out[rows], add, None if shifts is None else shifts[rows])
         return out
 
 

@@ -5,6 +5,7 @@ from paceline_kernels.reference.backend import Backend
 from paceline_kernels.reference.delta import DeltaNet, DeltaSpec
 from paceline_kernels.reference.experts import ExpertBiases, Experts, MlpWeights, Routing
 from paceline_kernels.reference.linear import Activation, Embedding, Linear, Norm, rms_norm
+from paceline_kernels.reference.lora import Factors, Lora
 
 __all__ = [
     "NO_WINDOW",
@@ -17,7 +18,9 @@ __all__ = [
     "Embedding",
     "ExpertBiases",
     "Experts",
+    "Factors",
     "Linear",
+    "Lora",
     "MlpWeights",
     "Norm",
     "Routing",

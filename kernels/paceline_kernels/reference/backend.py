@@ -1,6 +1,6 @@
 """The back end that makes the reference operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ from paceline_kernels.reference.linear import (
     TorchLinear,
     rms_norm,
 )
+from paceline_kernels.reference.lora import Factors, Lora
 from paceline_kernels.reference.sampling import adjust, lowest_kept
 from paceline_kernels.rules import read_record
 
@@ -145,6 +146,10 @@ class Backend:
     def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """A matmul in float32 throughout, since rounding would change which experts are chosen."""
         return TorchLinear(self.floats(weight), None, bias, None)
+
+    def lora(self, factors: Mapping[int, Factors]) -> Lora:
+        """Adapters are never quantised."""
+        return Lora(factors, self.router)
 
     def experts(
         self,

@@ -40,8 +40,14 @@ Embedding = Callable[[Tensor], Tensor]
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """[rows, inputs] to [rows, outputs]. Given `add_to`, adds to it in place and returns it."""
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, shifts: Tensor | None = None
+    ) -> Tensor:
+        """[rows, inputs] to [rows, outputs]. Given `add_to`, adds to it in place and returns it.
+
+        `shifts` are a further bias for each row, and so are added before any gate. They may be
+        overwritten.
+        """
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,14 @@ class TorchLinear:
     bias: Tensor | None
     gated: Activation | None
 
-    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, shifts: Tensor | None = None
+    ) -> Tensor:
         out = functional.linear(
             rms_norm(x, self.norm).to(self.weight.dtype), self.weight, self.bias
         )
+        if shifts is not None:
+            out += shifts
         if self.gated:
             gate, up = out.chunk(2, dim=-1)
             out = activate(gate, up, self.gated)

@@ -25,4 +25,4 @@ def in_stored_order(
     order = first.to(device)
     stored = [replace(each, order=None) for each in weights if isinstance(each, Quantized)]
     linear = make(stored, norm and replace(norm, weight=norm.weight[order]))
-    return lambda x, add_to=None: linear(x.index_select(1, order), add_to)
+    return lambda x, add_to=None, shifts=None: linear(x.index_select(1, order), add_to, shifts)

@@ -13,7 +13,17 @@ from paceline.serving import failover, retries
 from paceline.serving.failover import Alive, with_failover
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Commit, Request, Sampling
-from tests.support import PROMPT, drafter_engine, run, target_engine, tokens_of, tree
+from tests.support import (
+    ADAPTED,
+    PROMPT,
+    TINY,
+    drafter_engine,
+    run,
+    target_engine,
+    tokens_of,
+    tree,
+    with_adapters,
+)
 
 
 def stream(*scripts, targets="1234"):
@@ -48,6 +58,21 @@ def test_a_stream_resumes_after_a_death_a_hang_and_a_cut(monkeypatch):
         [1, 2, 3, 4],
         [([], set()), ([1], {"1"}), ([1, 2], {"1", "2"}), ([1, 2, 3], {"1", "2", "3"})],
     )
+
+
+def test_a_resumed_request_keeps_its_adapter():
+    async def attempt(request, avoid):
+        yield Alive(request.id, False)
+        commits = run(target_engine(target=with_adapters(TINY, "some")), request)
+        yield commits if avoid else commits[:5]
+
+    async def read():
+        commits = with_failover(
+            Request("a", PROMPT, 32, adapter="some"), attempt, lambda: {"b", "c"}
+        )
+        return [token async for each in commits for token in tokens_of(each)]
+
+    assert asyncio.run(read()) == ADAPTED["some"]
 
 
 def test_a_request_that_kills_targets_is_given_up():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from paceline.router.policy import SpeculationOptions
 from paceline.router.router import Plans
 from paceline.serving.plans import PlanFollower
-from paceline_workers.requests import Commit, Plan, Request
+from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.costs import StepCosts
 from tests.support import PROMPT, target_engine
 
@@ -36,3 +36,14 @@ def test_loads_go_out_and_plans_come_back():
         task.cancel()
 
     asyncio.run(asyncio.wait_for(story(), 30))
+
+
+def test_a_request_starts_from_the_acceptance_of_its_own_adapter():
+    follower = PlanFollower(target_engine(), None, lambda: True)
+    for adapter, accepted in ("", 4), ("tuned", 0):
+        follower.add(Request("old", PROMPT, 8, adapter=adapter), SpeculationOptions())
+        for _ in range(50):
+            follower.observe(Commit("old", [], Round("chain", 0, 0, (), (), accepted, True), None))
+        follower.add(Request(adapter, PROMPT, 8, adapter=adapter), SpeculationOptions())
+    stats = follower._load(StepCosts({1: 0.01, 8: 0.02}, 0)).request_stats
+    assert stats["tuned"].acceptance < 0.1 < 0.75 < stats[""].acceptance

@@ -17,7 +17,16 @@ from paceline_workers.learning.replies import Recorder, list_replies
 from paceline_workers.requests import Request, Sampling
 from paceline_workers.training.corpus import Corpus
 from paceline_workers.training.recipe import Recipe, taps_for
-from tests.support import OFF, PROMPT, TARGETS, drafter_engine, target_engine, tiny_target
+from tests.support import (
+    OFF,
+    PROMPT,
+    TARGETS,
+    TINY,
+    drafter_engine,
+    target_engine,
+    tiny_target,
+    with_adapters,
+)
 
 TAPS = taps_for(tiny_target().config)
 
@@ -34,8 +43,8 @@ def hot(number, **fields):
     return Request(str(number), [number, *PROMPT], 24, Sampling(30, seed=number), **fields)
 
 
-def record(folder, requests, max_bytes=2**30):
-    engine, corpus = target_engine(TAPS), Corpus(folder.replies)
+def record(folder, requests, max_bytes=2**30, target=None):
+    engine, corpus = target_engine(TAPS, target=target), Corpus(folder.replies)
     recorder = Recorder(corpus, engine.features, max_bytes)
     for request in requests:
         engine.add(request, OFF)
@@ -50,6 +59,10 @@ def test_salted_short_and_repeated_requests_are_left_out(folder):
     requests = [hot(1), hot(2, cache_salt="mine"), replace(hot(3), max_tokens=7), again]
     (kept,) = record(folder, requests)
     assert (kept.tokens[: kept.prompt_length].tolist(), kept.seed) == (hot(1).prompt, 1)
+
+
+def test_an_adapter_s_replies_are_left_out(folder):
+    assert not record(folder, [hot(1, adapter="all")], target=with_adapters(TINY, "all"))
 
 
 def test_a_long_reply_is_cut_and_keeps_one_window_of_its_prompt_s_features(folder, monkeypatch):

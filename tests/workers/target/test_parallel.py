@@ -10,21 +10,21 @@ from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.checkpoints.targets.sharding import shard
 from paceline_workers.models.collective import Collective
 from paceline_workers.models.target import TargetModel
-from tests.support import TARGETS, backend
+from tests.support import TARGETS, backend, with_adapters
 from tests.workers.models.test_target_model import SAVED_BY_TRANSFORMERS, random_oracle
 
 CPU = torch.device("cpu")
 FILES = [str(path.relative_to(TARGETS)) for path in sorted(TARGETS.glob("*/*.gguf"))]
 
 
-def check(path, size, folder, cache="auto"):
-    whole = open_target(str(path))
+def check(path, size, folder, cache="auto", adapters=()):
+    whole = with_adapters(path, *adapters)
 
     def logits(rank):
         group = None if rank is None else Collective(rank, size, folder, CPU)
         part = shard(whole, rank, size) if group else whole
         model = TargetModel(part, backend(cache=cache), 64, 4, group=group)
-        layout = Layout([Segment([0, 1], 0, chain(20), settled=True)], CPU)
+        layout = Layout([Segment([0, 1], 0, chain(20), settled=True, adapter=len(adapters))], CPU)
         return model.logits(model.forward(torch.arange(10, 50, 2), layout)[0]), model.parameters
 
     with ThreadPoolExecutor(size) as pool:
@@ -42,6 +42,11 @@ def test_two_ranks(name, tmp_path):
 
 def test_an_8_bit_cache(tmp_path):
     check(TARGETS / "laguna/hf", 2, tmp_path, "int8")
+
+
+@pytest.mark.parametrize("name", ["qwen35/model-f32.gguf", "gemma4moe/hf", "phi3/hf"])
+def test_an_adapter_is_sharded_with_its_model(name, tmp_path):
+    check(TARGETS / name, 2, tmp_path, adapters=[name.partition("/")[0]])
 
 
 def test_ranks_that_share_key_value_heads(tmp_path):

@@ -107,8 +107,8 @@ def test_a_salt_keeps_prefixes_apart():
     engine = target_engine(max_cached=None)
     hits = [run(engine, replace(FIRST, cache_salt=salt))[0].cached_tokens for salt in "aba"]
     assert hits == [0, 0, 304]
-    assert set(routing_hashes(FIRST.prompt, "a")) <= set(engine.scheduler.pool.routing_hashes)
-    assert not set(routing_hashes(FIRST.prompt, "c")) & set(engine.scheduler.pool.routing_hashes)
+    assert set(routing_hashes(FIRST.prompt, "=a")) <= set(engine.scheduler.pool.routing_hashes)
+    assert not set(routing_hashes(FIRST.prompt, "=c")) & set(engine.scheduler.pool.routing_hashes)
 
 
 def test_an_abort_leaves_nothing_stale():

@@ -3,7 +3,8 @@
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from paceline_workers.checkpoints.repository import Repository, files_under
 from paceline_workers.checkpoints.safetensors_files import INDEX, UNINDEXED, indexed_files
 from paceline_workers.errors import PacelineError
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _UNSHARDED = "model.safetensors"
 # Beside config.json, all that is ever read from a folder. Each is optional here.
 _TEXT_FILES = [
@@ -59,8 +61,29 @@ def locate(ref: str, weights: bool = True, drafter: bool = False) -> Path:
     """
     if path := local_path(ref, drafter):
         return path
-    try:
+    with _asking_hub(ref):
         return _download(ref, weights, drafter)
+
+
+def locate_adapter(ref: str) -> Path:
+    """A folder that PEFT saved, downloaded if need be."""
+    if not (folder := local_path(ref)):
+        with _asking_hub(ref):
+            repo = Repository(ref)
+            if not repo.fetch(*ADAPTER_FILES) and repo.refusal:
+                raise repo.refusal
+            folder = repo.folder
+    if not (folder and all((folder / name).is_file() for name in ADAPTER_FILES)):
+        raise PacelineError(
+            f"{ref} is not a PEFT adapter, which is a folder with {' and '.join(ADAPTER_FILES)}"
+        )
+    return folder
+
+
+@contextmanager
+def _asking_hub(ref: str) -> Iterator[None]:
+    try:
+        yield
     except HFValidationError:
         raise PacelineError(f"{ref!r} is not an existing file or folder, nor a hub id") from None
     except PacelineError:

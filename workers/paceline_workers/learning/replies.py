@@ -65,8 +65,8 @@ class Recorder:
         threading.Thread(target=self._run, name="recorder", daemon=True).start()
 
     def offer(self, sequence: Sequence) -> None:
-        private, short = sequence.request.cache_salt, sequence.generated < MIN_TOKENS
-        if not (private or short or self._waiting.full()):
+        apart, short = sequence.request.cache_scope, sequence.generated < MIN_TOKENS
+        if not (apart or short or self._waiting.full()):
             self._waiting.put(Answer.of(sequence, self._features, Recipe.window, MAX_TOKENS))
 
     def flush(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -13,15 +13,25 @@ from paceline_kernels.reference import Activation, Backend, Linear, MlpWeights, 
 from paceline_kernels.reference.ordering import in_stored_order
 from paceline_workers.checkpoints.rope import Rope
 from paceline_workers.checkpoints.stack import MLP_PARTS, Stack
+from paceline_workers.checkpoints.targets.config import Adapter
 from paceline_workers.checkpoints.weights import Weights
+from paceline_workers.models.lora import Adapters
 from paceline_workers.models.rope import rope_angles
 
 logger = logging.getLogger(__name__)
 
 
 class Builder:
-    def __init__(self, backend: Backend, weights: Weights, stack: Stack, positions: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        weights: Weights,
+        stack: Stack,
+        positions: int,
+        adapters: Mapping[str, Adapter] | None = None,
+    ) -> None:
         self.backend, self.weights, self.stack = backend, weights, stack
+        self.adapters = Adapters(backend, adapters or {})
         self._positions = positions
         self._angles: dict[tuple[Rope, int], Tensor] = {}
         self._sizes: dict[str, int] = {}
@@ -72,7 +82,8 @@ class Builder:
             ]
             bias = torch.cat(biases)
         make = partial(self.backend.linear, bias=bias, gated=gated)
-        return in_stored_order(make, matrices, norm, self.backend.device)
+        base = in_stored_order(make, matrices, norm, self.backend.device)
+        return self.adapters.adapt(base, list(zip(modules, map(len, matrices), strict=True)), norm)
 
     def mlp(self, module: str) -> MlpWeights:
         return MlpWeights(*(self.matrix(f"{module}.{part}_proj") for part in MLP_PARTS))

@@ -98,9 +98,9 @@ class GatedDeltaNet:
 
 class Mlp:
     def __init__(self, build: Builder, layer: str, norm: Norm | None) -> None:
-        gate, up, down = build.mlp(f"{layer}.mlp")
-        self._gate_up = build.backend.linear([gate, up], norm, gated=build.stack.activation)
-        self._down = build.backend.linear([down])
+        gate, up, down = (f"{layer}.mlp.{part}_proj" for part in stack.MLP_PARTS)
+        self._gate_up = build.linear([gate, up], norm, build.stack.activation)
+        self._down = build.linear([down])
 
     def __call__(self, x: Tensor, layout: Layout, add_to: Tensor) -> Tensor:
         return self._down(self._gate_up(x), add_to)

@@ -58,7 +58,8 @@ class TargetModel:
         places = self._new_caches(self.caches, pages, sliding=False)
         places |= self._new_caches(self.rings, state_slots * self._ring_pages, sliding=True)
 
-        build = Builder(backend, checkpoint.weights, config.stack, positions)
+        build = Builder(backend, checkpoint.weights, config.stack, positions, checkpoint.adapters)
+        self.adapters = build.adapters
         self.embed, self.head = _build_tables(build, config.head, token_ids)
         self._inputs = PerLayerInputs(build) if config.stack.hidden_size_per_layer_input else None
         self._layers: list[tuple[DecoderLayer, bool]] = []
@@ -83,6 +84,7 @@ class TargetModel:
 
     def forward(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """The final residual [rows, hidden], and the features [rows, taps * hidden]."""
+        self.adapters.select(layout)
         ringed = layout.in_rings(self._ring_pages) if self._ring_pages else layout
         residual, tapped = self._look_up(self.embed, tokens), {}
         if (scale := self.config.stack.embedding_scale) != 1:

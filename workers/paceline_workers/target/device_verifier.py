@@ -63,9 +63,9 @@ class DeviceVerifier(Verifier):
         rules = (
             _MAX_ROWS * (RECORD_WORDS + mask_words(vocab_size)) + _MAX_ENTRIES * ENTRY.itemsize // 4
         )
-        self._inputs, self._ringed, self._rules = (
+        self._inputs, self._ringed, self._rules, self._adapters = (
             torch.zeros(size, dtype=torch.int32, device=device)
-            for size in (_MAX_ROWS + layout, layout, rules)
+            for size in (_MAX_ROWS + layout, layout, rules, _MAX_ROWS)
         )
         self._every_row = torch.arange(_MAX_ROWS, dtype=torch.int32, device=device)
         hidden, dtype = model.config.stack.hidden_size, model.backend.activation_dtype
@@ -79,7 +79,8 @@ class DeviceVerifier(Verifier):
         """Every one that a batch can have, the largest first."""
         counts = range(1, min(self.model.state_slots, self._max_rows) + 1)
         shapes = {
-            _shape(rows, count, longest)
+            _shape(rows, count, longest, adapted)
+            for adapted in {False, len(self.model.adapters.numbers) > 1}
             for count, longest in product(counts, (_SHORT + 1, *ROW_BUCKETS))
             for rows in (longest + count - 1, longest * count, *ROW_BUCKETS)
             if longest + count - 1 <= rows <= min(longest * count, self._max_rows)
@@ -100,8 +101,8 @@ class DeviceVerifier(Verifier):
 
     def _run(self, jobs: Sequence[Job], meanwhile: Meanwhile) -> tuple[Step, list[Outcome]]:
         lengths = [len(job.tokens) for job in jobs]
-        rows = sum(lengths)
-        shape = _shape(rows, len(jobs), max(lengths)) if rows <= self._max_rows else None
+        rows, adapted = sum(lengths), any(job.segment.adapter for job in jobs)
+        shape = _shape(rows, len(jobs), max(lengths), adapted) if rows <= self._max_rows else None
         fits = self._graphs is not None and sum(len(job.entries) for job in jobs) <= _MAX_ENTRIES
         step = self._replay(jobs, shape) if shape and fits else self._launch(jobs)
         if not any(job.sampling for job in jobs):  # So a prompt's next chunk is prepared at once.
@@ -144,11 +145,13 @@ class DeviceVerifier(Verifier):
         load(self._inputs, words(padded + layout.words))
         if ring := self.model.memory.ring_pages:
             load(self._ringed, words(layout.in_rings(ring).words))
+        if shape.adapted:
+            load(self._adapters, words(layout.row_adapters))
         return layout
 
     def _loaded(self, shape: Shape) -> tuple[Tensor, Layout]:
         tokens, packed = self._inputs[: shape.rows], self._inputs[shape.rows :]
-        layout = StaticLayout(packed, shape, self._table_width, self._ringed)
+        layout = StaticLayout(packed, shape, self._table_width, self._ringed, self._adapters)
         return self.futures.fill(tokens), layout
 
     def _forward_to_buffers(self, step: Step) -> None:
@@ -167,12 +170,13 @@ class DeviceVerifier(Verifier):
         return torch.cat([model.backend.walk(layout, tokens, chosen), chosen])
 
 
-def _shape(rows: int, count: int, longest: int) -> Shape | None:
+def _shape(rows: int, count: int, longest: int, adapted: bool = False) -> Shape | None:
     if not (padded := bucket(rows)):
         return None
     if longest == 1:
-        return Shape(padded, padded, 1)
-    return Shape(padded, power_of_two(count), min(padded, _SHORT) if longest <= _SHORT else padded)
+        return Shape(padded, padded, 1, adapted)
+    longest = min(padded, _SHORT) if longest <= _SHORT else padded
+    return Shape(padded, power_of_two(count), longest, adapted)
 
 
 def _rules(jobs: Sequence[Job], layout: Layout) -> Tensor:

@@ -80,6 +80,7 @@ class TargetEngine:
             plan,
             logits_processor or LogitsProcessor(request, self.model.config.vocab_size),
             [*request.prompt, *request.output],
+            self.model.adapters.numbers[request.adapter],
         )
         self.scheduler.waiting.append(sequence)
         if link and link.alive:

@@ -70,7 +70,7 @@ class Peer:
             self.released.append(sequence.id)
             if ended:
                 reply = sequence.tokens[len(sequence.request.prompt) :]
-                self._finished.append(Finished(reply, sequence.request.cache_salt))
+                self._finished.append(Finished(reply, sequence.request.cache_scope))
 
     def draft(self, sequence: Sequence) -> Draft | None:
         """The answer for where the sequence now stands, cut to its present budget."""
@@ -144,7 +144,7 @@ class Peer:
         update = Update(sequence.id, tokens, end - sent.features, ask, reuse)
         if not sent.tokens:
             update = update._replace(
-                cache_salt=request.cache_salt,
+                cache_salt=request.cache_scope,
                 prediction=list(request.prediction),
                 prompt_length=len(request.prompt),
             )

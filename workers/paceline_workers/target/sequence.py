@@ -1,5 +1,6 @@
 """A request's state inside the engine."""
 
+from collections import abc
 from dataclasses import dataclass, field
 
 from paceline_kernels.layout import Segment, chain
@@ -18,6 +19,7 @@ class Sequence:
     logits_processor: LogitsProcessor
     tokens: list[int]
     """The prompt, then the output. The last output token is the anchor: chosen, but not yet run."""
+    adapter: int = 0
     cached: int = 0
     """How many leading tokens have their keys, values and features in `pages`."""
     pages: Pages = field(default_factory=no_pages)
@@ -33,7 +35,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.group = self.request.group or self.request.id
-        self.id, self._keys = self.request.id, PrefixKeys(self.request.cache_salt)
+        self.id, self._keys = self.request.id, PrefixKeys(self.request.cache_scope)
 
     @property
     def keys(self) -> PrefixKeys:
@@ -64,7 +66,7 @@ class Sequence:
         return "length" if self.generated == self.request.max_tokens else None
 
     def round(self, draft: Draft) -> Job:
-        segment = Segment(self.pages, self.cached, draft.parents, self.state_slot, not draft.tokens)
+        segment = self._segment(draft.parents, settled=not draft.tokens)
         tokens, processor = [self.tokens[-1], *draft.tokens], self.logits_processor
         masked = processor.masks(len(draft.tokens))
         masks = TreeMasks(processor, tokens, segment) if masked else None
@@ -72,7 +74,7 @@ class Sequence:
         return Job(tokens, segment, sampling, processor.entries, masks, logprobs)
 
     def chunk(self, rows: int) -> Job:
-        segment = Segment(self.pages, self.cached, chain(rows), self.state_slot, settled=True)
+        segment = self._segment(chain(rows), settled=True)
         processor, end = self.logits_processor, self.cached + rows
         given = self.tokens[self.cached + 1 : end + 1] if self.scores_prompt else []
         tokens, logprobs = self.tokens[self.cached : end], self.request.logprobs
@@ -90,3 +92,6 @@ class Sequence:
         self.tokens += taken
         self.logits_processor.extend(taken)
         return taken
+
+    def _segment(self, parents: abc.Sequence[int], settled: bool) -> Segment:
+        return Segment(self.pages, self.cached, parents, self.state_slot, settled, self.adapter)

@@ -1,10 +1,12 @@
 """The one description that every target format resolves to."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Stack
-from paceline_workers.checkpoints.weights import Shapes, Weights
+from paceline_workers.checkpoints.weights import Shapes, Stored, Weights
 from paceline_workers.errors import PacelineError
 
 
@@ -32,10 +34,23 @@ class TargetConfig:
         return shapes
 
 
+class StoredFactors(NamedTuple):
+    """A LoRA adapter adds `b @ a` to a matrix. Its scale is part of `b`."""
+
+    a: Stored
+    b: Stored
+
+
+Adapter = Mapping[str, StoredFactors]
+"""By module."""
+
+
 @dataclass(frozen=True)
 class TargetCheckpoint:
     config: TargetConfig
     weights: Weights
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    """By name."""
 
 
 def head_name(tied: bool) -> str:

@@ -6,13 +6,14 @@ A sublayer's first matrices are cut by rows and its last by columns, so the rank
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from paceline_workers.checkpoints.description import Description
 from paceline_workers.checkpoints.stack import TABLES, DeltaNet, Layer, Mlp
-from paceline_workers.checkpoints.targets.config import TargetCheckpoint
+from paceline_workers.checkpoints.targets.config import StoredFactors, TargetCheckpoint
 from paceline_workers.checkpoints.weights import Stored
 from paceline_workers.errors import PacelineError
 
@@ -27,6 +28,7 @@ def shard(checkpoint: TargetCheckpoint, rank: int, size: int) -> TargetCheckpoin
     layers = tuple(_shard_layer(layer, size) for layer in config.stack.layers)
     smaller = replace(config, stack=config.stack.model_copy(update={"layers": layers}))
     shapes, stored = smaller.shapes(), {}
+    adapters = {name: dict(adapter) for name, adapter in checkpoint.adapters.items()}
     for name, whole in checkpoint.weights.stored.items():
         shape = shapes[name]
         if name in TABLES:
@@ -44,8 +46,12 @@ def shard(checkpoint: TargetCheckpoint, rank: int, size: int) -> TargetCheckpoin
             assert isinstance(mixer, DeltaNet)
             runs = _head_runs(mixer, length)
         # There are fewer parts than ranks where ranks share a key-value head.
-        stored[name] = _cut(whole, axis, runs, rank * count // size, count)
-    return TargetCheckpoint(smaller, replace(checkpoint.weights, stored=stored))
+        cut = partial(_cut, axis=axis, runs=runs, part=rank * count // size, parts=count)
+        stored[name], module = cut(whole), name.removesuffix(".weight")
+        for adapter in (each for each in adapters.values() if module in each):
+            a, b = adapter[module]
+            adapter[module] = StoredFactors(cut(a), b) if axis == -1 else StoredFactors(a, cut(b))
+    return TargetCheckpoint(smaller, replace(checkpoint.weights, stored=stored), adapters)
 
 
 def _shard_layer(layer: Layer, size: int) -> Layer:
