@@ -83,9 +83,9 @@ class NativeLinear:
         else:
             out, destination = add_to, address(add_to, rows, self._outputs)
         source = address(x, rows, self._inputs)
-        added = 0 if shifts is None else address(shifts, rows, self._columns)
+        added = () if shifts is None else (address(shifts, rows, self._columns),)
         _core.linear(
-            self._isa, source, destination, rows, add_to is not None, *self._arguments, added
+            self._isa, source, destination, rows, add_to is not None, *self._arguments, *added
         )
         return out
 
@@ -125,7 +125,7 @@ class NativeAttention(Attention):
     def __init__(self, isa: int, spec: AttentionSpec, cache: KVCache, layer: int) -> None:
         super().__init__(spec, cache, layer)
         dim, dtype = self.head_dim, self.keys.dtype
-        scales = None if self.scales is None else self.scales.mT
+        scales = () if self.scales is None else (self.scales.mT,)
         self._isa = isa
         self._positions, half = len(spec.angles), min(spec.angles.shape[2], dim // 2)
         self._kv_width = 2 * self.stored_heads * dim
@@ -137,11 +137,11 @@ class NativeAttention(Attention):
             *norm_arguments(spec.k_norm, dim),
             address(self.keys.mT, self.pages, self.kv_heads, dim, PAGE_SIZE, dtype=dtype),
             address(self.values, self.pages, self.kv_heads, PAGE_SIZE, dim, dtype=dtype),
-            _optional(scales, self.pages, self.kv_heads, 2, PAGE_SIZE),
             *(_CACHE_FORMATS[dtype], self.kv_heads, dim),
             *(spec.causal, spec.anchored, spec.window, spec.ahead, _GATES[spec.gate]),
             *(*norm_arguments(spec.v_norm, dim), _optional(spec.sinks, spec.heads)),
             self.stored_heads,
+            *(address(each, self.pages, self.kv_heads, 2, PAGE_SIZE) for each in scales),
         )
 
     def __call__(self, projected: Tensor, layout: Layout) -> Tensor:

@@ -93,9 +93,9 @@ struct ExpertsCall {
 struct Cache {
   void* keys;    // [pages, kv_heads, head_dim, 16], so that one load reaches 16 keys.
   void* values;  // [pages, kv_heads, 16, head_dim]
-  float* scales;  // [pages, kv_heads, 2, 16] in 8 bits: of the keys, then of the values.
   Format format;
   int kv_heads, head_dim;
+  float* scales = nullptr;  // [pages, kv_heads, 2, 16] in 8 bits: of the keys, then of the values.
 };
 
 // The fields of paceline_kernels.layout.Layout, which documents them.

@@ -39,12 +39,13 @@ class Arguments {
   uint64_t word() { return PyLong_AsUnsignedLongLong(next()); }
   template <class Element = float>
   Element* address() { return reinterpret_cast<Element*>(word()); }
+  float* last_address() { return used_ < count_ ? address() : nullptr; }  // It may be left out.
 
   const Kernels& kernels() { return *kSets[size_t(integer()) % kSets.size()].kernels; }
   Format format() { return Format(integer()); }
   Activation activation() { return Activation(integer()); }
   Norm norm() { return {address(), real()}; }
-  Cache cache() { return {address(), address(), address(), format(), integer(), integer()}; }
+  Cache cache() { return {address(), address(), format(), integer(), integer()}; }
   Layout layout() {
     const int rows = integer(), segments = integer();
     const int32_t* by_row = address<int32_t>();
@@ -92,7 +93,7 @@ PyObject* linear(Arguments in) {
   const Kernels& kernels = in.kernels();
   const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address<Matrix>(),
                         in.integer(), in.integer(), in.activation(), in.flag(), in.norm(),
-                        in.address(), in.address()};
+                        in.address(), in.last_address()};
   return in.run([&] { kernels.linear(call); });
 }
 
@@ -115,10 +116,11 @@ PyObject* rms_norm(Arguments in) {
 
 PyObject* attention(Arguments in) {
   const Kernels& kernels = in.kernels();
-  const AttentionCall call{in.address(), in.address(), in.integer(), in.integer(), in.layout(),
-                           in.address(), in.integer(), in.norm(),    in.norm(),    in.cache(),
-                           in.flag(),    in.flag(),    in.integer(), in.integer(), Gate(in.integer()),
-                           in.norm(),    in.address(), in.integer()};
+  AttentionCall call{in.address(), in.address(), in.integer(), in.integer(), in.layout(),
+                     in.address(), in.integer(), in.norm(),    in.norm(),    in.cache(),
+                     in.flag(),    in.flag(),    in.integer(), in.integer(), Gate(in.integer()),
+                     in.norm(),    in.address(), in.integer()};
+  call.cache.scales = in.last_address();
   return in.run([&] { kernels.attention(call); });
 }
 
