@@ -157,7 +157,11 @@ def _plain(schema, document, output):
 def breaks(old, new, place=""):
     """Each way in which `new` refuses or changes something that `old` offered."""
     found = []
-    if "default" in old and (now := new.get("default", "nothing")) != old["default"]:
+    now = new.get("default", "nothing")
+    if isinstance(now, dict):  # A new field brings its own default.
+        added = _fields(new) - _fields(old)
+        now = {name: value for name, value in now.items() if name not in added}
+    if "default" in old and now != old["default"]:
         found.append(f"{place}: the default was {old['default']} and is {now}")
     for was in _forms(old):
         # A form that no longer fits is reported against the nearest of its type.
@@ -168,6 +172,10 @@ def breaks(old, new, place=""):
         if all(faults for _, faults in attempts):
             found += min(attempts, key=lambda each: (each[0], len(each[1])))[1]
     return list(dict.fromkeys(found))
+
+
+def _fields(schema):
+    return {name for form in _forms(schema) for name in form.get("properties", ())}
 
 
 def _forms(schema):

@@ -67,5 +67,12 @@ def test_what_is_accepted_may_only_widen(narrow, wide):
     assert len(breaks(wide, narrow)) == 1
 
 
+def test_an_object_s_default_may_gain_only_a_new_field():
+    old = {"properties": {"a": {}}, "default": {"a": 1}}
+    grown = {"properties": {"a": {}, "b": {}}}
+    assert breaks(old, grown | {"default": {"a": 1, "b": 2}}) == []
+    assert breaks(old, grown | {"default": {"a": 0, "b": 2}})
+
+
 def test_a_metric_keeps_its_labels():
     assert breaks({"labels": ["mode"]}, {"labels": ["kind"]})

@@ -25,6 +25,10 @@ class ContextFull(PacelineError):
         )
 
 
+class Diverged(PacelineError):
+    """A resumed stream's text is not what its client already has."""
+
+
 class TooLarge(PacelineError):
     """The request's body is over the limit."""
 

@@ -155,6 +155,16 @@ class Server(Api):
 
 
 def events(response):
-    *data, done, nothing = response.text.split("\n\n")
-    assert (done, nothing) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in data if event != ":"]
+    assert response.text.endswith("data: [DONE]\n\n")
+    return [data for _, data in identified(response.text.split("\n"))]
+
+
+def identified(lines):
+    """Each event's id and its data."""
+    name = None
+    for line in lines:
+        if line.startswith("id: "):
+            name = line.removeprefix("id: ")
+        elif line.startswith("data: {"):
+            yield name, json.loads(line.removeprefix("data: "))
+            name = None

@@ -1,7 +1,8 @@
 """Checks a call against the model, and starts it on whatever target it is given."""
 
 import asyncio
-import secrets
+import copy
+import random
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
@@ -39,6 +40,13 @@ class Frontend:
         self.models, self.prompter = models, Prompter(config, models)
         self.tokenizer = self.prompter.tokenizer
         self._target, self._on_end = target, on_end
+        self._random: random.Random = random.SystemRandom()
+
+    def seeded(self, seed: int) -> "Frontend":
+        """For one call, which can then be repeated exactly even if it names no seed."""
+        own = copy.copy(self)
+        own._random = random.Random(seed)
+        return own
 
     def set_length(self, max_model_len: int) -> None:
         """Targets may hold a shorter context than the model allows."""
@@ -183,11 +191,10 @@ class Frontend:
             raise PacelineError(f"{asked} needs a drafter, and there is none")
         return SpeculationOptions("off")
 
-    @staticmethod
-    def _seed(options: Options, choice: int) -> int:
+    def _seed(self, options: Options, choice: int) -> int:
         """The first choice has the seed itself, so it is the same whatever `n` is."""
         if options.seed is None:
-            return secrets.randbits(63)
+            return self._random.getrandbits(63)
         return options.seed + choice * _GOLDEN_STEP
 
     def _reasoning_limit(

@@ -26,6 +26,7 @@ from paceline.http.openapi import described, document
 from paceline.http.operations import Cluster, operation_routes
 from paceline.http.page import page_routes
 from paceline.http.reading import read_json
+from paceline.http.resuming import Events, Origin
 from paceline.http.skipping import HEADER, SkipReporter
 from paceline.http.store import Store, UserStore
 from paceline.http.stored import stored_routes
@@ -41,9 +42,7 @@ DIALECTS: dict[str, tuple[type[Body], type[BaseModel]]] = {
 }
 
 
-async def _respond(reply: Reply, stream: bool) -> Response:
-    if stream:
-        return EventStream(reply)
+async def _whole(reply: Reply) -> Response:
     choices = await reply.answer.whole()
     return await asyncio.to_thread(lambda: JSONResponse(reply.whole(choices)))
 
@@ -67,12 +66,13 @@ def create_app(
     def add_dialect(path: str, kind: type[Body], shape: type[BaseModel]) -> None:
         @app.post(f"/v1/{path}", name=path, **described(shape, kind, streams=True))
         async def generate(request: Request) -> Response:
-            skipped = set[str]()
-            body = kind.read(await read_json(request), skipped if kind.skips else None)
+            skipped, values = set[str](), await read_json(request)
+            origin = Origin(path, values, request.headers.get("Last-Event-ID"))
+            body = kind.read(values, skipped if kind.skips else None)
             body.recall(UserStore(store, request.headers, body.cache_salt), skipped)
-            reply = await body.start(frontend)
+            reply = await body.start(frontend.seeded(origin.seed))
             headers = reporter.headers(skipped | reply.answer.unenforced)
-            response = await _respond(reply, body.stream)
+            response = EventStream(Events(reply, origin)) if body.stream else await _whole(reply)
             response.headers.update(headers)
             return response
 

@@ -6,6 +6,7 @@ from starlette.responses import JSONResponse
 
 from paceline.errors import (
     ContextFull,
+    Diverged,
     Overloaded,
     TooLarge,
     Unavailable,
@@ -20,6 +21,7 @@ _KINDS: list[tuple[type[Exception], int, str, str | None]] = [
     (UnknownModel, 404, "invalid_request_error", "model_not_found"),
     (UnknownResponse, 400, "invalid_request_error", "previous_response_not_found"),
     (ContextFull, 400, "invalid_request_error", "context_length_exceeded"),
+    (Diverged, 409, "invalid_request_error", "stream_diverged"),
     (TooLarge, 413, "invalid_request_error", "request_too_large"),
     (Overloaded, 429, "rate_limit_error", "queue_full"),
     (Unavailable, 503, "server_error", "unavailable"),

@@ -10,8 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from paceline.frontend.request.fields import Json
-from paceline.http.dialects import Reply
+from paceline.http.resuming import Event, Events
 
 logger = logging.getLogger(__name__)
 
@@ -22,16 +21,16 @@ _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class EventStream(StreamingResponse):
-    """Its headers wait a moment for the first delta, so that a refusal is still a status code."""
+    """Its headers wait a moment for the first events, so that a refusal is still a status code."""
 
-    def __init__(self, reply: Reply) -> None:
-        self._reply, self._deltas = reply, reply.answer.deltas()
-        super().__init__(self._events(), media_type="text/event-stream", headers=_HEADERS)
+    def __init__(self, events: Events) -> None:
+        self._events, self._reply, self._batches = events, events.reply, events.batches()
+        super().__init__(self._text(), media_type="text/event-stream", headers=_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         compiles = self._reply.answer.completions[0].request.grammar
-        async with aclosing(self._deltas):  # However the response ends, the request is freed.
-            self._coming = asyncio.ensure_future(anext(self._deltas, None))
+        async with aclosing(self._batches):  # However the response ends, the request is freed.
+            self._coming = asyncio.ensure_future(anext(self._batches, None))
             try:
                 if await self._arrives(KEEP_ALIVE_SECONDS if compiles else ADMISSION_SECONDS):
                     self._coming.result()
@@ -45,26 +44,29 @@ class EventStream(StreamingResponse):
         await asyncio.wait([self._coming], timeout=seconds)
         return self._coming.done()
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _text(self) -> AsyncIterator[str]:
         try:
             while True:
                 while not await self._arrives(KEEP_ALIVE_SECONDS):
-                    yield self._encode(self._reply.waiting())
-                if (delta := self._coming.result()) is None:
+                    yield self._encode(self._events.waiting())
+                if (batch := self._coming.result()) is None:
                     break
-                yield self._encode(self._reply.events(delta))
-                self._coming = asyncio.ensure_future(anext(self._deltas, None))
+                yield self._encode(batch)
+                self._coming = asyncio.ensure_future(anext(self._batches, None))
         except Exception as error:
             logger.warning("Request %s ended in an error: %r", self._reply.answer.id, error)
-            yield self._encode([self._reply.failure(error)])
+            yield self._encode([self._events.failure(error)])
         if not self._reply.named_events:
             yield "data: [DONE]\n\n"
 
-    def _encode(self, events: Iterable[Json]) -> str:
+    def _encode(self, events: Iterable[Event]) -> str:
         """Without events, a comment keeps the connection alive."""
-        text = "".join(
-            (f"event: {each['type']}\n" if self._reply.named_events else "")
-            + f"data: {json.dumps(each, separators=(',', ':'))}\n\n"
-            for each in events
-        )
-        return text or ":\n\n"
+        lines = []
+        for data, name in events:
+            if name:
+                lines.append(f"id: {name}\n")
+            if self._reply.named_events:
+                lines.append(f"event: {data['type']}\n")
+            lines.append(f"data: {json.dumps(data, separators=(',', ':'))}\n\n")
+        # After an id, OpenAI's client takes any blank line for an event, and fails on it.
+        return "".join(lines) or (":\n" if self._reply.has_ids else ":\n\n")

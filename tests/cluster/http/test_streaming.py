@@ -12,6 +12,7 @@ from paceline.frontend.preflight import resolve_models
 from paceline.http import streaming
 from paceline.http.dialects.completions import CompletionBody
 from paceline.http.dialects.responses import ResponsesBody
+from paceline.http.resuming import Events, Origin
 from paceline_workers.requests import Commit
 from tests.cluster.scripted import TEMPLATES
 from tests.support import TINY
@@ -47,8 +48,8 @@ class Client:
     async def run(self, body):
         settings = Settings(model=TINY, drafter="lookup", chat_template=TEMPLATES["plain"])
         frontend = Frontend(resolve_models(settings), self.target)
-        reply = await body.start(frontend)
-        await streaming.EventStream(reply)({"type": "http"}, self.receive, self.send)
+        events = Events(await body.start(frontend), Origin("", {}, None))
+        await streaming.EventStream(events)({"type": "http"}, self.receive, self.send)
         assert self.freed
 
 
@@ -68,7 +69,7 @@ def test_headers_and_keep_alives_come_before_the_first_token(outcome, expected):
     start, *rest = client.sent
     assert (start["status"], dict(start["headers"])[b"x-accel-buffering"]) == (200, b"no")
     body = b"".join(message["body"] for message in rest)
-    assert body.startswith(b":\n\n:\n\n")
+    assert body.startswith(b":\n:\n")
     assert expected in body
 
 

@@ -22,11 +22,18 @@ class Delta:
     index: int
     parts: list[Part] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    part_counts: list[int] = field(default_factory=list)
+    """How many of the parts came with each token. Any others came with the end."""
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_reason: str | int | None = None
     """The stop string or stop token of the request's own that ended it."""
+
+    @property
+    def size(self) -> int:
+        """Its tokens, and one more for the end."""
+        return len(self.token_ids) + bool(self.finish_reason)
 
     @property
     def text(self) -> str:
@@ -49,9 +56,26 @@ class Delta:
     def extend(self, later: "Delta") -> None:
         self.parts += later.parts
         self.token_ids += later.token_ids
+        self.part_counts += later.part_counts
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+    def take(self, size: int) -> "Delta":
+        """Splits off its start, which is what a delta of that size would have held."""
+        ends = size > len(self.token_ids)
+        lengths = {
+            "parts": len(self.parts) if ends else sum(self.part_counts[:size]),
+            "prompt_logprobs": len(self.prompt_logprobs) if size else 0,
+        } | dict.fromkeys(("token_ids", "part_counts", "logprobs"), size)
+        start = Delta(self.index)
+        for name, length in lengths.items():
+            setattr(start, name, getattr(self, name)[:length])
+            del getattr(self, name)[:length]
+        if ends:
+            start.finish_reason, start.stop_reason = self.finish_reason, self.stop_reason
+            self.finish_reason = self.stop_reason = None
+        return start
 
     def _joined(self, kind: str) -> str:
         return "".join(p.text for p in self.parts if p.kind == kind)
@@ -117,7 +141,9 @@ class Completion:
                 raise PacelineError(commit.error)
             kept = 0
             while kept < len(commit.tokens) and self._options.max_tokens != 0 and not self._cut:
-                delta.parts += self._parts_of(commit.tokens[kept], account.tokens + kept)
+                parts = self._parts_of(commit.tokens[kept], account.tokens + kept)
+                delta.parts += parts
+                delta.part_counts.append(len(parts))
                 kept += 1
             delta.token_ids += commit.tokens[:kept]
             delta.logprobs += commit.logprobs[:kept]

@@ -20,7 +20,7 @@ class Reply(ABC):
     """Whether each event is named by its `type`. If not, the stream ends with [DONE]."""
 
     def __init__(self, answer: Answer) -> None:
-        self.answer, self.created = answer, int(time.time())
+        self.answer, self.created, self.has_ids = answer, int(time.time()), True
 
     @abstractmethod
     def whole(self, choices: Sequence[Delta]) -> Json: ...
@@ -31,6 +31,10 @@ class Reply(ABC):
     def waiting(self) -> Iterable[Json]:
         """Events that keep a silent stream alive, if a comment will not do."""
         return ()
+
+    def numbered(self, event: Json, number: int) -> Json:
+        """The event as it is sent, after `number` others."""
+        return event
 
     def failure(self, error: Exception) -> Json:
         return describe_error(error)[1]

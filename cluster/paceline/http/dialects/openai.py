@@ -17,6 +17,7 @@ from paceline_workers.errors import PacelineError
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_event_ids: bool = Field(True, description="Without them, it cannot be resumed.")
     include_obfuscation: Literal[False] = False
 
 
@@ -89,6 +90,7 @@ class OpenAIReply(Reply):
     ) -> None:
         super().__init__(answer)
         self._stream_options, self._return_token_ids = stream_options, return_token_ids
+        self.has_ids = stream_options.include_event_ids
         self._started: set[int] = set()
         self._running = len(answer.completions)
 

@@ -1,6 +1,5 @@
 """`/v1/responses`."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -166,7 +165,9 @@ class ResponsesReply(BlockReply):
         self._remember, self._toolbox = body.remember, toolbox
         self._input = FreeformStream()
         self._echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
-        self._numbers = itertools.count()
+
+    def numbered(self, event: Json, number: int) -> Json:
+        return event | {"sequence_number": number}
 
     def waiting(self) -> Iterator[Json]:
         """Codex gives up after five minutes without an event, and a comment is not one."""
@@ -250,7 +251,7 @@ class ResponsesReply(BlockReply):
         yield self._event(response["status"], response=response)
 
     def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", **fields}
 
     def _is_freeform(self, block: Block) -> bool:
         return block.kind == "call" and self._toolbox.find(block.name).freeform
