@@ -55,7 +55,7 @@ async def _model(url: str, api_key: str | None) -> str:
 async def _turn(url: str, api_key: str | None, body: Json) -> str:
     text, times, chunk = "", [time.perf_counter()], Json()
     async with connect(url, None, api_key) as remote:
-        async for chunk in remote.chat(body):
+        async for chunk in remote.chat(body, resume=True):
             times.append(time.perf_counter())
             for delta in (choice["delta"] for choice in chunk["choices"]):
                 _note(delta.get("reasoning") or "", nl=False)
