@@ -98,6 +98,7 @@ PAIRS = (
         )
         for name in names
     ),
+    Pair("google/gemma-4-12B-it", "deepseek-ai/dspark_gemma4_12b_block7"),
     Pair(
         "meta-llama/Llama-3.1-8B-Instruct",
         "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",

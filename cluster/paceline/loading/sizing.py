@@ -42,17 +42,21 @@ def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
     quantised as it loads and the checkpoint is not.
     """
     config, stored = checkpoint.config, checkpoint.weights.stored
-    again = [
-        stored[f"layers.{index}.self_attn.k_proj.weight"]
-        for index, layer in enumerate(config.stack.layers)
-        if isinstance(layer.mixer, Attention) and "kk" in layer.mixer.projections
-    ]
+    again = _keys_as_values(config.stack, checkpoint.weights)
     head, total = stored[config.head], _own_bytes(checkpoint.weights, backend)
     if config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1]):
         again.append(head)
         if checkpoint.weights.quantized:
             total -= stored_bytes(head, backend, looked_up=True)
     return total + sum(stored_bytes(each, backend) for each in again)
+
+
+def _keys_as_values(stack: Stack, weights: Weights) -> list[Stored]:
+    return [
+        weights.stored[f"layers.{index}.self_attn.k_proj.weight"]
+        for index, layer in enumerate(stack.layers)
+        if isinstance(layer.mixer, Attention) and "kk" in layer.mixer.projections
+    ]
 
 
 def adapter_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
@@ -74,12 +78,10 @@ def drafter_bytes(
     weights, theirs = checkpoint.weights, target.weights.stored
     if isinstance(checkpoint.config, SmallModelConfig):
         return target_bytes(TargetCheckpoint(checkpoint.config.own, weights), backend)
-    again = [  # Once for the block, and once for the context.
-        stored
-        for name, stored in weights.stored.items()
-        if name.endswith(("k_proj.weight", "v_proj.weight"))
-        and isinstance(checkpoint.config, BlockConfig)
-    ]
+    again = _keys_as_values(checkpoint.config.stack, weights)
+    if isinstance(checkpoint.config, BlockConfig):  # Once for the block, and once for the context.
+        sides = "k_proj.weight", "v_proj.weight"
+        again = 2 * again + [each for name, each in weights.stored.items() if name.endswith(sides)]
     if HEAD not in weights and HEAD not in lent:
         head = theirs[target.config.head]
         rows = weights.size("d2t", 0) if "d2t" in weights else head.shape[0]

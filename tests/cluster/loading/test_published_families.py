@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from paceline_workers.checkpoints.drafters import Overrides, describe_drafter
+from paceline_workers.checkpoints.formats import absent
 from paceline_workers.checkpoints.targets import read_target_config
 from paceline_workers.checkpoints.targets.shapes_only import PUBLISHED
 from tests.cluster.loading.test_plan import plan
@@ -20,6 +22,14 @@ DENSE = {
     "num_key_value_heads": 16,
     "num_global_key_value_heads": 4,
     "enable_moe_block": False,
+}
+UNIFIED = {
+    "hidden_size": 3840,
+    "intermediate_size": 15_360,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 1,
 }
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 
@@ -36,6 +46,17 @@ def gemma(model_type, **text):
 MODELS = {
     "Mixtral-8x7B": defaults("mixtral"),
     "Phi-3-mini-4k": defaults("phi3", sliding_window=2047),
+    "Phi-4": defaults(
+        "phi3",
+        hidden_size=5120,
+        intermediate_size=17_920,
+        num_hidden_layers=40,
+        num_attention_heads=40,
+        num_key_value_heads=10,
+        vocab_size=100_352,
+        max_position_embeddings=16_384,
+        original_max_position_embeddings=16_384,
+    ),
     "Qwen3-Next-80B-A3B": defaults("qwen3_next"),
     "gpt-oss-20b": PUBLISHED["gpt-oss-20b"],
     "gpt-oss-120b": defaults("gpt_oss") | MXFP4,
@@ -57,6 +78,7 @@ MODELS = {
         num_kv_shared_layers=20,
         use_double_wide_mlp=True,
     ),
+    "gemma-4-12B": gemma("gemma4_unified", **GEMMA4 | DENSE | UNIFIED),
     "gemma-4-26B-A4B": gemma("gemma4", **GEMMA4),
     "gemma-4-31B": gemma("gemma4", **GEMMA4 | DENSE),
 }
@@ -111,6 +133,25 @@ def test_each_fits_one_large_card(tmp_path, name):
     weights = ("--weights", "Q4_K_M") if name.startswith(("Mixtral", "Qwen")) else ()
     made = plan(target, "--drafter", drafter, *weights, "--gpu-memory", 80)
     assert made["fits"]
+
+
+def test_deepspec_s_drafter_for_gemma_has_its_published_size(tmp_path):
+    keys = MODELS["gemma-4-12B"]["text_config"] | {
+        "architectures": ["Gemma4DSparkModel"],
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 5,
+        "layer_types": ["full_attention"] * 5,
+        "block_size": 7,
+        "mask_token_id": 4,
+        "target_layer_ids": [5, 17, 29, 41, 46],
+        "markov_rank": 256,
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    }
+    target, drafter = written(tmp_path / "t", MODELS["gemma-4-12B"]), written(tmp_path / "d", keys)
+    described = describe_drafter(drafter, read_target_config(target), Overrides(), absent)
+    assert round(described.weights.count / 1e9, 2) == 3.43
+    assert plan(target, "--drafter", drafter, "--gpu-memory", 48)["fits"]
 
 
 @pytest.mark.slow

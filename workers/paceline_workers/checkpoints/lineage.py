@@ -24,7 +24,7 @@ def folder_format(config: Mapping[str, Any]) -> FolderFormat | None:
         return "Domino"
     if projector == "dspark" or ("DSpark" in names and nested):
         return "SpecForge"
-    if names in ("['Qwen3DSparkModel']", "['DSparkDraftModel']"):
+    if names in ("['Qwen3DSparkModel']", "['Gemma4DSparkModel']", "['DSparkDraftModel']"):
         return "DeepSpec"
     if names in ("['DFlashDraftModel']", "['DFlash2DraftModel']"):
         return "z-lab"

@@ -1,4 +1,4 @@
-"""One layer of a target: its sublayers, with the sums over ranks and the norms around them."""
+"""One decoder layer: its sublayers, with the sums over ranks and the norms around them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class DecoderLayer:
         self._scalar = build.floats(f"{name}.layer_scalar") if layer.scaled else None
 
     def __call__(self, residual: Tensor, layout: Layout, own_input: Tensor) -> Tensor:
-        """Overwrites the residual. `own_input` has no columns, but for `PerLayerInputs`."""
+        """Overwrites the residual. `own_input` is read only with `PerLayerInputs`."""
         for sublayer in self._sublayers:
             residual = sublayer(residual, layout, residual)
         if self._input:

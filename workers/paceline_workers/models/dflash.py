@@ -1,5 +1,7 @@
 """The DFlash backbone: one pass over a block of masked rows, attending to the target's features."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,8 +13,9 @@ from paceline_workers.checkpoints.targets import TargetCheckpoint
 from paceline_workers.models.borrowing import drafter_tables, norm_taps
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.convolution import Convolved
+from paceline_workers.models.decoder import DecoderLayer
 from paceline_workers.models.heads import build_head
-from paceline_workers.models.layers import Mlp, SelfAttention, Sublayer
+from paceline_workers.models.layers import Mlp, SelfAttention
 
 
 class DFlashModel:
@@ -43,7 +46,7 @@ class DFlashModel:
         self._tap_norms = [Norm(row, config.stack.rms_norm_eps) for row in rows]
         self._fc = build.linear(["fc"])
         self._context_norm, self._norm = build.norm("hidden_norm"), build.norm("norm")
-        self._sublayers: list[Sublayer] = []
+        self._layers: list[Callable[[Tensor, Layout, Tensor], Tensor]] = []
         self._context: list[tuple[Linear, SelfAttention]] = []
         self._build_layers(build)
 
@@ -53,20 +56,18 @@ class DFlashModel:
         cache = self.backend.cache(len(layers), self.pages, *heads)
         for index, described in enumerate(layers):
             name = f"layers.{index}"
-            first, second = (
-                build.norm(f"{name}.{n}_layernorm") for n in ("input", "post_attention")
-            )
+            first = build.norm(f"{name}.input_layernorm")
             if config.convolution:
                 attention = SelfAttention(build, name, described, None, cache, index)
-                mlp = Mlp(build, name, None)
-                self._sublayers += [
+                mlp, second = Mlp(build, name, None), build.norm(f"{name}.post_attention_layernorm")
+                self._layers += [
                     Convolved(build, f"{name}.attention_conv", first, attention, config.block_size),
                     Convolved(build, f"{name}.mlp_conv", second, mlp, config.block_size),
                 ]
             else:
                 attention = SelfAttention(build, name, described, first, cache, index)
-                self._sublayers += [attention, Mlp(build, name, second)]
-            modules = [f"{name}.self_attn.{side}_proj" for side in "kv"]
+                self._layers.append(DecoderLayer(build, index, attention, None))
+            modules = [f"{name}.self_attn.{side}_proj" for side in described.projections[1:3]]
             project = build.linear(modules, first if config.context_norm else None)
             self._context.append((project, attention))
 
@@ -84,8 +85,8 @@ class DFlashModel:
         residual = self._embed(tokens.flatten())
         if self.config.input_embedding_scale != 1:
             residual *= self.config.input_embedding_scale
-        for sublayer in self._sublayers:
-            sublayer(residual, layout, residual)
+        for layer in self._layers:
+            layer(residual, layout, residual)
         return self.backend.rms_norm(residual, self._norm).view(*tokens.shape, -1)
 
     def base_logits(self, hidden: Tensor) -> Tensor:

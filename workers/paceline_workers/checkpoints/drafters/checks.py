@@ -35,7 +35,8 @@ def check_drafter(checkpoint: BlockCheckpoint, target: TargetConfig | None) -> N
             f"{weights.source}: its mask id (mask_token_id) is {config.mask_token_id}, outside the "
             f"vocabulary of {vocab} tokens. Give the right one with --drafter-mask-token-id"
         )
-    if any(layer.rope.partial_rotary_factor != 1 for layer in config.stack.attentions):
+    plain = (layer for layer in config.stack.attentions if not layer.v_norm)  # Gemma 4's may.
+    if any(layer.rope.partial_rotary_factor != 1 for layer in plain):
         raise PacelineError(
             f"{weights.source} rotates only part of each head (partial_rotary_factor, or "
             "rope.dimension_count), which is not supported in a drafter"

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from paceline_workers.checkpoints.backbone import MAX_LAYERS, Backbone
 from paceline_workers.checkpoints.description import Description, parse
+from paceline_workers.checkpoints.drafters import gemma
 from paceline_workers.checkpoints.drafters.checks import check_flag
 from paceline_workers.checkpoints.drafters.config import (
     BlockCheckpoint,
@@ -23,7 +24,13 @@ from paceline_workers.checkpoints.drafters.heads import (
     Markov,
     Selector,
 )
-from paceline_workers.checkpoints.drafters.resolve import GATE, head_in, offsets_to_ids, resolve
+from paceline_workers.checkpoints.drafters.resolve import (
+    GATE,
+    head_in,
+    offsets_to_ids,
+    resolve,
+    resolve_block,
+)
 from paceline_workers.checkpoints.drafters.variants import refuse_unknown
 from paceline_workers.checkpoints.files import config_file, read_json
 from paceline_workers.checkpoints.formats import Maker, weights_in
@@ -144,8 +151,9 @@ def _read_config(folder: Path) -> _ConfigFile:
     config = top | {k: v for k, v in _table(nested).items() if v is not None}
     if top.get("is_causal") is not None:
         config["is_causal"] = top["is_causal"]
-    _refuse_variants(folder, top.get("model_type"))
-    refuse_unknown(source, config, _KNOWN)
+    is_gemma = _is_gemma(kind, config)
+    _refuse_variants(folder, None if is_gemma else top.get("model_type"))
+    refuse_unknown(source, config, _KNOWN.union(gemma.KEYS) if is_gemma else _KNOWN)
     refuse_unknown(source, _table(top.get("dflash_config")), _KNOWN, own_table=True)
     named = f"{top.get('architectures')} {top.get('speculators_model_type')}"
     is_dflash2 = "dflash2" in named.lower() or bool(config.get("selector_rank"))
@@ -165,6 +173,10 @@ def _resolve(
         "tap_norms": kind == "Laguna",
         "context_norm": kind == "Laguna",
     }
+    if _is_gemma(kind, config):
+        stack = gemma.gemma_stack(source, config, overrides)
+        scale = {"input_embedding_scale": stack.embedding_scale}
+        return resolve_block(source, stack, scale | stated, overrides)
     sliding, causal = _masks(kind, keys)
     if keys.use_swa and "sliding_attention" not in (keys.layer_types or ()):
         config["sliding_window"] = keys.swa_window_size or config.get("sliding_window")
@@ -175,6 +187,10 @@ def _resolve(
         window_rule="anchor" if kind == "speculators" else "around",
         gate_rows=gate_rows if kind == "Laguna" else 0,
     )
+
+
+def _is_gemma(kind: FolderFormat, config: dict[str, Any]) -> bool:
+    return kind == "DeepSpec" and config.get("model_type") in gemma.MODEL_TYPES
 
 
 def _table(value: Any) -> dict[str, Any]:

@@ -40,6 +40,12 @@ def resolve(
 ) -> BlockConfig:
     """`backbone` has config.json's keys, and `stated` the fields of `BlockConfig`."""
     stack = resolve_stack(source, backbone, overrides, sliding, causal, window_rule, gate_rows)
+    return resolve_block(source, stack, stated, overrides)
+
+
+def resolve_block(
+    source: Path, stack: Stack, stated: Mapping[str, Any], overrides: Overrides
+) -> BlockConfig:
     values = {**stated, "stack": stack, "taps": overrides.taps or stated["taps"]}
     for name in ("mask_token_id", "block_size", "first_row"):
         if (value := getattr(overrides, name)) is not None:

@@ -17,6 +17,7 @@ from paceline_workers.checkpoints.drafters.heads import Markov, Selector
 from paceline_workers.checkpoints.files import write_atomically
 from paceline_workers.checkpoints.stack import Mlp
 from paceline_workers.checkpoints.weights import Stored, is_integer
+from paceline_workers.errors import PacelineError
 from paceline_workers.models.rope import rope_divisors
 
 Precision = Literal["bf16", "q8_0"]
@@ -31,6 +32,11 @@ def write_gguf(
 ) -> None:
     """Matrices take `precision`, unless `types` names them. Everything else is float32."""
     config, spellings = checkpoint.config, gguf_names.inverse(llamacpp.TENSORS)
+    if config.stack.layers[0].sandwich:
+        raise PacelineError(
+            f"{checkpoint.weights.source} has Gemma's layers, which Paceline's GGUF format cannot "
+            "state. Give it to --drafter as it is"
+        )
 
     def write(partial: Path) -> None:
         writer = gguf.GGUFWriter(partial, llamacpp.ARCHITECTURE)
