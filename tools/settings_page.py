@@ -17,7 +17,7 @@ paceline config --max-model-len 4096 --no-enable-prefix-caching
 The *target* is the model that you serve, and the *drafter* guesses its next tokens.
 [Serving](serving.md#terms) defines the other terms. `paceline generate`, `paceline bench` and `LLM`
 run without Ray, so they take the settings down to `tensor_parallel_size`, except
-`served_model_name` and `max_queued_requests`.
+`served_model_name` and `max_queued_requests`. Of the three, only `LLM` takes `lora_modules`.
 
 <!-- Written by `python -m tools.settings_page` from cluster/paceline/config.py. -->
 """

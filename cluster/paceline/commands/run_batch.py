@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-@with_settings("served_model_name", *ENGINE_SETTINGS, "strict_requests")
+@with_settings("served_model_name", "lora_modules", *ENGINE_SETTINGS, "strict_requests")
 def run_batch(
     settings: Settings,
     input_file: Annotated[

@@ -177,9 +177,7 @@ class Frontend:
             prediction=prediction,
             logprobs=options.logprobs,
             prompt_logprobs=options.echo and options.logprobs is not None,
-            adapter=options.model
-            if options.model and options.model in self.models.adapters
-            else "",
+            adapter=next((name for name in self.models.adapters if name == options.model), ""),
         )
 
     def _speculation(self, options: Options) -> SpeculationOptions:

@@ -11,7 +11,7 @@ from paceline.errors import Unavailable
 from paceline.frontend.frontend import Frontend
 from paceline_workers.errors import PacelineError
 from tests.cluster.harness import Server, eventually
-from tests.support import PROMPT, TINY
+from tests.support import ADAPTED, LORA, PROMPT, TINY
 
 CHAT = {"messages": [{"role": "user", "content": "Héllo\u2028"}], "max_tokens": 6, "seed": 1}
 OPTIONS = ["--model", TINY, "--drafter", "none", "--dtype", "float32"]
@@ -154,3 +154,10 @@ def test_it_resumes_after_sigkill(batch, tmp_path):
     assert out.read_text().startswith(kept[: kept.rindex("\n")])
     for name, row in undisturbed.items():
         assert resumed[name]["response"]["body"]["choices"] == row["response"]["body"]["choices"]
+
+
+def test_a_line_picks_an_adapter_by_its_model(batch):
+    body = {"model": "some", "prompt": PROMPT, "temperature": 0, "max_tokens": 32}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    results = batch([request("a", "/v1/completions", body)], "--lora-modules", f"some={LORA}/some")
+    assert results["a"]["response"]["body"]["choices"][0]["token_ids"] == ADAPTED["some"]

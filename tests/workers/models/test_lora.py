@@ -14,6 +14,7 @@ from paceline_kernels.reference import Backend, Lora
 from paceline_kernels.select import has_native_core
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.checkpoints.targets.lora import open_adapter
+from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.errors import PacelineError
 from paceline_workers.link.local import LocalLink
 from paceline_workers.models.target import TargetModel
@@ -80,6 +81,18 @@ def test_over_quantised_weights_a_row_does_not_depend_on_its_batch(target, names
     assert torch.equal(together[1], plain[0])
 
 
+def test_an_adapter_draws_only_on_its_own_earlier_replies():
+    engine = support.target_engine((), target=with_adapters(TINY, "all"))
+    link = LocalLink(DrafterEngine(None, ["replies"]))
+
+    def drafted(adapter):
+        request = Request("a", PROMPT, 32, adapter=adapter, output=ADAPTED["all"][:8])
+        rounds = support.rounds_of(support.run(engine, request, support.chain(4), link))
+        return rounds[0].tokens
+
+    assert [bool(drafted(each)) for each in ("all", "all", "")] == [False, True, False]
+
+
 def test_each_adapter_has_its_own_prefixes_in_the_target_and_the_drafter():
     target, drafter = with_adapters(TINY, "all", "some"), support.drafter_engine()
     engine = support.target_engine(target=target, max_cached=None)
@@ -132,6 +145,12 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, keys, tensor, cause):
     ref = changed(tmp_path, keys, {tensor: torch.ones(4, 64)} if tensor else {})
     with pytest.raises(PacelineError, match=cause):
         open_adapter(ref, support.tiny_target().config)
+
+
+@pytest.mark.parametrize("start", ["gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_base_alone_makes_no_difference(tmp_path, start):
+    ref = changed(tmp_path, {"init_lora_weights": start})
+    assert len(open_adapter(ref, support.tiny_target().config)) == 6 * 7
 
 
 def test_a_diverged_adapter_is_refused(tmp_path):

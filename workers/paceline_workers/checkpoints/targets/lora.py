@@ -24,6 +24,7 @@ _VARIANTS = re.compile(  # The keys that ask for other arithmetic, or for other 
     r"use_(?!rslora)\w+|modules_to_save|lora_bias|trainable_token_indices|target_parameters"
     r"|alora_invocation_tokens|layer_replication|(arrow|kasa|monteclora)_config"
 )
+_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 _TEXT_MODEL = re.compile(r"^((language_)?model\.)+")
 _OTHER_MODALITY = re.compile(r"\.(visual\.|vision_|audio_|embed_vision|embed_audio|multi_modal_)")
@@ -83,7 +84,7 @@ def _read_config(source: Path) -> _Config:
     if asked := [key for key, value in keys.items() if value and _VARIANTS.fullmatch(key)]:
         variant = " (DoRA)" * (asked[0] == "use_dora")
         raise PacelineError(f"{source} sets {asked[0]}{variant}, which is not supported. {_MERGE}")
-    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
+    if config.init_lora_weights not in _KEEP_THE_BASE:
         raise PacelineError(
             f"{source}: init_lora_weights {config.init_lora_weights!r} is not supported, since it "
             f"may change the base model. Convert it to plain LoRA with PEFT, or merge it"
