@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 
 from paceline.frontend.request.fields import Json
@@ -14,22 +13,27 @@ from paceline_workers.errors import PacelineError
 
 TRIAL_SECONDS = 10
 _THREADS = ThreadPoolExecutor(16)  # Their own, so that prompts never wait for them.
+_REMEMBERED = 64
+_trials: dict[str, Future[list[bool]]] = {}  # The least recently used comes first.
 
 
 async def try_out(parts: Iterable[Json]) -> list[bool]:
     """Whether each compiles. Raises if any crashes the compiler or takes too long."""
-    verdict = await asyncio.shield(asyncio.wrap_future(_started(json.dumps(list(parts)))))
-    if isinstance(verdict, str):
-        raise PacelineError(f"the grammar or schema {verdict}")
-    return verdict
+    return await asyncio.shield(asyncio.wrap_future(_trial(json.dumps(list(parts)))))
 
 
-@lru_cache(maxsize=64)
-def _started(parts: str) -> Future[list[bool] | str]:
-    return _THREADS.submit(_run, parts)
+def _trial(parts: str) -> Future[list[bool]]:
+    """One that failed is made again, since a busy machine may have been to blame."""
+    trial = _trials.pop(parts, None)
+    if not trial or (trial.done() and trial.exception()):
+        trial = _THREADS.submit(_run, parts)
+    _trials[parts] = trial
+    if len(_trials) > _REMEMBERED:
+        del _trials[next(iter(_trials))]
+    return trial
 
 
-def _run(parts: str) -> list[bool] | str:
+def _run(parts: str) -> list[bool]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("precheck_main.py"))]
     try:
         printed = subprocess.check_output(
@@ -37,6 +41,7 @@ def _run(parts: str) -> list[bool] | str:
         )
         return list(map(bool, json.loads(printed)))
     except subprocess.TimeoutExpired:
-        return f"takes over {TRIAL_SECONDS} s to compile"
+        fault = f"takes over {TRIAL_SECONDS} s to compile"
     except (subprocess.CalledProcessError, ValueError):
-        return "cannot be compiled; it may have too long a chain of definitions"
+        fault = "cannot be compiled; it may have too long a chain of definitions"
+    raise PacelineError(f"the grammar or schema {fault}")
