@@ -3,7 +3,9 @@
 import logging
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -87,17 +89,17 @@ def load_colocated(
 def follow_target(rank: int, folder: Path, card: int = 0) -> None:
     """Be a further rank of the target that made the folder, until that one ends."""
 
-    def build(message: tuple[Settings, Models, float, Capacity]) -> Verifier:
+    def prepare(message: tuple[Settings, Models, float, Capacity]) -> Callable[[], Verifier]:
         settings, models, gpu_share, capacity = message
         if gpu_share and torch.cuda.is_available():
             torch.cuda.set_device(card)
         checkpoint = open_shard(settings, models.open_with_adapters(), rank)
         backend = target_backend(settings, checkpoint.config.stack, gpu_share)
         ranks = settings.tensor_parallel_size
-        group = Collective(rank, ranks, folder, backend.device, settings.deterministic)
-        return _verifier(settings, models, checkpoint, backend, capacity, group)
+        join = partial(Collective, rank, ranks, folder, backend.device, settings.deterministic)
+        return lambda: _verifier(settings, models, checkpoint, backend, capacity, join())
 
-    follow(folder, build)
+    follow(folder, prepare)
 
 
 def _load_target(
@@ -125,6 +127,7 @@ def _load_target(
         followers = Followers(ranks, launch or _start_child)
         try:
             followers.send((settings, models, gpu_share, capacity))
+            followers.gather()
             group = Collective(0, ranks, followers.folder, backend.device, settings.deterministic)
             own = _verifier(settings, models, checkpoint, backend, capacity, group)
             followers.gather()

@@ -30,6 +30,7 @@ Launch = Callable[[int, Path], object]
 
 _SOCKET = "steps"
 _START_SECONDS = 300
+_DIED = "a rank died as it started, perhaps for lack of memory"
 
 
 class Followers:
@@ -40,17 +41,22 @@ class Followers:
         self.folder = Path(tempfile.mkdtemp(prefix="pl", dir="/tmp"))
         self._connections: list[Connection[Any, Any]] = []
         self._closed = False
+        try:
+            self._start(ranks, launch)
+            self.pids: list[int] = self.gather()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, ranks: int, launch: Launch) -> None:
         with socket.create_server(str(self.folder / _SOCKET), family=socket.AF_UNIX) as listener:
             listener.settimeout(_START_SECONDS)
             self._processes = [launch(rank, self.folder) for rank in range(1, ranks)]
             try:
-                self._connections = [
-                    Connection(listener.accept()[0].detach()) for _ in range(1, ranks)
-                ]
+                for _ in self._processes:
+                    self._connections.append(Connection(listener.accept()[0].detach()))
             except TimeoutError:
-                self.close()
                 raise PacelineError(f"a rank did not start within {_START_SECONDS} s") from None
-        self.pids: list[int] = self.gather()
 
     def send(self, message: object) -> None:
         for connection in self._connections:
@@ -58,13 +64,14 @@ class Followers:
 
     def gather(self) -> list[Any]:
         """One message from each. A follower's error is raised here."""
-        try:
-            messages = [connection.recv() for connection in self._connections]
-        except (EOFError, OSError):
-            raise PacelineError("a rank died as it started, perhaps for lack of memory") from None
-        for message in messages:
-            if isinstance(message, PacelineError):
-                raise message
+        messages = []
+        for connection in self._connections:
+            try:
+                messages.append(connection.recv())
+            except (EOFError, OSError):
+                raise PacelineError(_DIED) from None
+            if isinstance(messages[-1], PacelineError):
+                raise messages[-1]
         return messages
 
     def watch(self, on_lost: Callable[[Exception], object]) -> None:
@@ -80,8 +87,9 @@ class Followers:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(OSError):
-            self.send(None)
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.send(None)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -109,19 +117,26 @@ class ParallelVerifier:
 
 
 @torch.inference_mode()
-def follow(folder: Path, build: Callable[[Any], Verifier]) -> None:
-    """A follower's whole life. `build` gets rank 0's first message."""
-    with Client(str(folder / _SOCKET)) as leader, contextlib.suppress(EOFError, OSError):
+def follow(folder: Path, prepare: Callable[[Any], Callable[[], Verifier]]) -> None:
+    """A follower's whole life. `prepare` gets rank 0's first message, and its result joins it.
+
+    Rank 0 gathers an answer after each, since it would wait minutes for a rank that cannot join.
+    """
+    with Client(str(folder / _SOCKET)) as leader, contextlib.suppress(EOFError, ConnectionError):
         threading.Thread(target=_exit_with, args=(leader.fileno(), folder), daemon=True).start()
         try:
             leader.send(os.getpid())
-            verifier = build(leader.recv())
+            join = prepare(leader.recv())
+            leader.send(None)
+            verifier = join()
+        except Exception as error:
+            unexpected = PacelineError(f"a rank failed as it started: {error!r}")
+            leader.send(error if isinstance(error, PacelineError) else unexpected)
+        else:
             leader.send(None)
             verifier.warm_up()
             while call := leader.recv():
                 call(verifier)
-        except PacelineError as error:
-            leader.send(error)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
