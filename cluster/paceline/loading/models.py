@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from paceline.config import DRAFTER_OVERRIDES, Settings
 from paceline.loading.choices import AS_ASKED, Choice, drafter_choices, split_drafter
-from paceline.loading.known import PACKAGED
+from paceline.loading.known import PACKAGED, known_pair
 from paceline.loading.pairing import match_vocabularies
 from paceline.loading.vocabulary import read_template
 from paceline.speculative_config import SpeculativeConfig
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B"
 _GPU_MODEL_BYTES = 20 * 2**30  # Its weights and its drafter's, and a cache for its whole context.
-# As their drafters were trained. By these exact names, so that no drafter changes a model's text.
+# As their drafters were trained. Whatever the drafter, so that none changes a model's text.
 _THINKING_OFF = (GPU_MODEL, "Qwen/Qwen3-8B")
 
 
@@ -105,13 +105,11 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     speculative = settings.speculative
     asked = speculative.drafter(ref) if speculative else settings.drafter
     split_drafter(asked or "default")  # A slip in it should not have to wait for a download.
-    options = {"enable_thinking": False} if ref in _THINKING_OFF else {}
-    options |= json.loads(settings.default_chat_template_kwargs or "{}")
     served = settings.served_model_name or ref
     name, *aliases = [served] if isinstance(served, str) else served
     if taken := settings.adapters.keys() & {name, *aliases}:
         raise PacelineError(f"lora_modules: {min(taken)!r} is already the model's own name")
-    models = kind(name, _pin(_revised(ref, settings.revision)), None, (), (), 0, options, template)
+    models = kind(name, _pin(_revised(ref, settings.revision)), None, (), (), 0, {}, template)
 
     models = replace(
         models,
@@ -130,7 +128,10 @@ def choose_models(settings: Settings, kind: Callable[..., M]) -> tuple[M, Target
     _check_settings(choices[0], settings)
     if any(value is not None for value in settings.overrides):  # They are for the first alone.
         del choices[1:]
-    models = replace(models, max_model_len=length, aliases=tuple(aliases))
+    pair = known_pair(ref, target)
+    options = {"enable_thinking": False} if pair and pair.model in _THINKING_OFF else {}
+    options |= json.loads(settings.default_chat_template_kwargs or "{}")
+    models = replace(models, max_model_len=length, aliases=tuple(aliases), template_options=options)
     return _with_first(choices, models, target, settings), target
 
 

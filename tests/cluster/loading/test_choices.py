@@ -122,12 +122,15 @@ def test_default_takes_the_sources_that_follow_it(tmp_path):
 @pytest.mark.parametrize(
     ("ref", "options"),
     [
-        ("Qwen/Qwen3-8B", {"enable_thinking": False}),
-        *((ref, {}) for ref in ("qwen/qwen3-8b", "Qwen/Qwen3-8B-FP8", "Qwen/Qwen3-14B")),
+        *(
+            (ref, {"enable_thinking": False})
+            for ref in ("Qwen/Qwen3-8B", "qwen/qwen3-8b", "Qwen/Qwen3-8B-FP8", "Qwen3-4B-Q8_0")
+        ),
+        *((ref, {}) for ref in ("Qwen/Qwen3-14B", "Qwen/Qwen3-4B-Thinking-2507")),
     ],
 )
 @pytest.mark.parametrize("drafter", [None, "none"])
-def test_no_drafter_turns_thinking_off(monkeypatch, ref, options, drafter):
+def test_thinking_follows_the_model_and_not_its_name_or_drafter(monkeypatch, ref, options, drafter):
     monkeypatch.setattr(models, "open_target", lambda ref: tiny_target())
     monkeypatch.setattr(models.Models, "open_drafter", lambda *_: None)
     assert resolve_models(Settings(model=ref, drafter=drafter)).template_options == options
