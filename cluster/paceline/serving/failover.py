@@ -32,6 +32,14 @@ class Alive:
     queued: bool
 
 
+class EngineFailed(Unavailable):
+    """The target's own word that a step broke or hung."""
+
+
+class Superseded(Unavailable):
+    """Every target has another vocabulary than this ingress, so there is none to wait for."""
+
+
 Attempt = Callable[[Request, Collection[str]], AsyncGenerator[list[Commit] | Alive, None]]
 """Runs a request on a target, if possible not one of those named. Raises Unavailable on a loss."""
 
@@ -52,8 +60,11 @@ async def with_failover(
             await asyncio.sleep(0.5)
             continue
         holder: Alive | None = None
+        budget.begin_try()
         try:
-            async with aclosing(attempt(replace(request, id=next(names)), budget.lost)) as messages:
+            async with aclosing(
+                attempt(replace(request, id=next(names)), budget.avoid)
+            ) as messages:
                 while True:
                     async with asyncio.timeout(SILENCE_SECONDS):
                         message = await anext(messages)
@@ -67,12 +78,17 @@ async def with_failover(
                     yield message
                     if message[-1].finish_reason:
                         return
-        except (Unavailable, TimeoutError, StopAsyncIteration):
+        except Superseded:
+            raise
+        except (Unavailable, TimeoutError, StopAsyncIteration) as loss:
+            engine_failed = isinstance(loss, EngineFailed)
             if holder is None:
                 await asyncio.sleep(0.2)
                 continue
+        finally:
+            budget.end_try()
         on_loss()
-        budget.spend(holder.replica, holder.queued)
+        budget.spend(holder.replica, holder.queued, engine_failed)
         logger.warning(
             "Request %s lost its target after %d tokens, and will resume", request.id, len(output)
         )
