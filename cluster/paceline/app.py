@@ -1,6 +1,7 @@
 """The Serve application: `serve run paceline.app:build`, with the settings as its arguments."""
 
 import os
+from functools import partial
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from paceline.deployments.ingress import Ingress
 from paceline.deployments.router import Router
 from paceline.deployments.serve_config import IMPORT_PATH, pool_sizes
 from paceline.deployments.target import Target
+from paceline.deployments.versions import version, with_version
 from paceline.frontend.preflight import resolve_models
 from paceline.loading.models import Models, local_gpus
 from paceline.loading.placement import gpu_shares, placed
@@ -36,17 +38,18 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     settings = placed(settings, models, int(gpus))
     target_gpus, drafter_gpus = gpu_shares(settings, models, int(gpus))
     sizes = pool_sizes(settings)
-    router = _deployment(Router, {}, settings.ingress_nodes).bind()
+    deployment = partial(_deployment, settings, models)
+    router = deployment(Router, {}, settings.ingress_nodes).bind()
     drafter = None
     if settings.drafter_replicas:
-        pool = _deployment(Drafter, sizes["Drafter"], settings.drafter_nodes, drafter_gpus)
+        pool = deployment(Drafter, sizes["Drafter"], settings.drafter_nodes, drafter_gpus)
         drafter = pool.bind(settings, models, drafter_gpus, router)
     routed = {"request_router_config": {"request_router_class": _PREFERRING_ROUTER}}
     ranks = settings.tensor_parallel_size
-    pool = _deployment(Target, sizes["Target"] | routed, settings.target_nodes, target_gpus, ranks)
+    pool = deployment(Target, sizes["Target"] | routed, settings.target_nodes, target_gpus, ranks)
     target = pool.bind(settings, models, target_gpus, router, drafter)
     secret = {"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
-    ingress = _deployment(Ingress, sizes["Ingress"], settings.ingress_nodes, runtime_env=secret)
+    ingress = deployment(Ingress, sizes["Ingress"], settings.ingress_nodes, runtime_env=secret)
     application: serve.Application = ingress.bind(settings, models, router, target)
     return application
 
@@ -68,6 +71,8 @@ def _sizes_drafters() -> bool:
 
 
 def _deployment(
+    settings: Settings,
+    models: Models,
     kind: type[Any],
     size: dict[str, Any],
     label: str | None,
@@ -85,16 +90,18 @@ def _deployment(
             group["placement_group_bundle_label_selector"] = [{key: value}] * ranks
         else:
             actor["label_selector"] = {key: value}
-    return serve.deployment(
+    made = serve.deployment(
         **group,
         **size,
         # Engines take turns on the same cores, so none reserves a whole one.
         ray_actor_options={"num_cpus": 0.01, "num_gpus": gpus, **actor},
         max_ongoing_requests=_UNLIMITED,
         max_constructor_retry_count=2,
+        max_surge_percent=1,  # Rounded up: a new replica starts, and then an old one stops.
         health_check_period_s=3,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_SECONDS if kind is Ingress else DRAIN_SECONDS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )(kind)
+    return with_version(made, version(kind.__name__, settings, models))

@@ -88,6 +88,6 @@ def test_what_the_api_server_does_not_check(folder):
         (sized.ingress_nodes, sized.max_ingresses, 0),
     ):
         group = groups[nodes]
-        assert 0 < group["minReplicas"] <= group["maxReplicas"] == most
+        assert 0 < group["minReplicas"] <= most == group["maxReplicas"] - 1
         (container,) = group["template"]["spec"]["containers"]
         assert int(container["resources"]["limits"].get("nvidia.com/gpu", 0)) == gpus

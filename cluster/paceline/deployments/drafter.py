@@ -11,9 +11,10 @@ import ray
 from paceline.config import Settings
 from paceline.deployments.calls import CALL_TIMEOUT_SECONDS, Handle, call
 from paceline.deployments.replica import describe, gpu_ids, prepare
+from paceline.deployments.rollout import fit_of, wait_for_turn
 from paceline.deployments.scaling import LOAD
 from paceline.loading.models import Models
-from paceline.router.router import HEARTBEAT_SECONDS
+from paceline.router.router import HEARTBEAT_SECONDS, Replica
 from paceline.serving.metrics import drafter_metrics
 from paceline_workers.link.lease import Lease
 
@@ -39,13 +40,18 @@ class Drafter:
             engine = load_drafter(settings, models, gpu_share)
         self._server = DraftServer(engine, ray.util.get_node_ip_address())
         self._sampled, self._full = (time.monotonic(), 0.0), settings.drafter_utilization
-        self._reporting = asyncio.create_task(self._report(router, gpu_ids()))
+        self._fit, self._gpus, self._started = fit_of(settings, models), gpu_ids(), False
+        self._reporting = asyncio.create_task(self._report(router))
+        await wait_for_turn(router, self._describe)
+        self._started = True
 
-    async def lease(self, holder: str) -> AsyncIterator[Lease]:
+    async def lease(self, holder: str, features: str) -> AsyncIterator[Lease]:
         """Open until the target cancels it, so Serve counts the request and drains around it.
 
         Serve cancels nothing for a target that dies, so a lease also ends with its holder's link.
         """
+        if features != self._fit.features:
+            return
         yield self._server.lease(holder)
         while True:
             await asyncio.sleep(CALL_TIMEOUT_SECONDS)
@@ -70,12 +76,16 @@ class Drafter:
         old.close()
         engine.busy_seconds += old.engine.busy_seconds
 
-    async def _report(self, router: Handle, gpus: list[str]) -> None:
+    def _describe(self) -> Replica:
+        requests, busy = self._server.engine.requests, self._server.engine.busy_seconds
+        details = {"gpus": self._gpus, "busy_seconds": busy}
+        state = {"serving": self._started, "fit": self._fit}
+        return describe(
+            "drafter", requests, details=details, metrics=drafter_metrics(requests, busy), **state
+        )
+
+    async def _report(self, router: Handle) -> None:
         while True:
-            requests, busy = self._server.engine.requests, self._server.engine.busy_seconds
-            details, metrics = {"gpus": gpus, "busy_seconds": busy}, drafter_metrics(requests, busy)
             with contextlib.suppress(Exception):  # Drafting does not depend on the router.
-                await call(
-                    router.report, describe("drafter", requests, details=details, metrics=metrics)
-                )
+                await call(router.report, self._describe())
             await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -20,6 +20,7 @@ from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.calls import Handle, cancel, send
 from paceline.deployments.health import ClusterView
 from paceline.deployments.replica import describe, prepare
+from paceline.deployments.rollout import fit_of, wait_for_turn
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Overloaded, Unavailable
 from paceline.frontend.frontend import Frontend
@@ -29,7 +30,7 @@ from paceline.http.api import create_app
 from paceline.loading.models import Models
 from paceline.router.policy import SpeculationOptions
 from paceline.router.router import Replica
-from paceline.serving.failover import Alive, with_failover
+from paceline.serving.failover import Alive, Superseded, with_failover
 from paceline.serving.metrics import IngressMetrics
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
@@ -51,9 +52,15 @@ class Ingress:
         self._frontend = Frontend(models, self._generate, self._ended)
         with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
             _ = self._frontend.tokenizer.for_grammars
-        self._cluster = ClusterView(settings, router, self._describe, self._frontend.set_length)
+        self._fit, self._started = fit_of(settings, models), False
+        self._cluster = ClusterView(
+            settings, router, models.vocabulary, self._describe, self._frontend.set_length
+        )
         client = await asyncio.to_thread(_get_global_client)
         warn_if_open(client.http_config.host if client else None, self._api_key)
+        await wait_for_turn(router, self._describe)
+        await self._cluster.replicas()
+        self._started = True
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._frontend, self._cluster, self._settings, self._api_key)
@@ -88,13 +95,22 @@ class Ingress:
             logger.info("%s", account)
 
     def _describe(self) -> Replica:
-        return describe("ingress", self._streams, metrics=self._metrics.collect(self._streams))
+        metrics = self._metrics.collect(self._streams)
+        return describe(
+            "ingress", self._streams, metrics=metrics, fit=self._fit, serving=self._started
+        )
 
     async def _attempt(
         self, speculation: SpeculationOptions, request: Request, avoid: Collection[str]
     ) -> AsyncGenerator[list[Commit] | Alive, None]:
+        live, strangers = self._cluster.targets(), self._cluster.strangers()
+        if strangers and not live:
+            raise Superseded("the model is being replaced")
+        barred = tuple(avoid) if live.difference(avoid) else ()
+        avoid = (*avoid, *strangers)
         prefer = await self._cluster.route(request, avoid)
-        response = send(self._targets, request, speculation, prefer=prefer, avoid=tuple(avoid))
+        arguments = request, speculation, self._fit.vocabulary, barred
+        response = send(self._targets, *arguments, prefer=prefer, avoid=avoid)
         finished = False
         try:
             async for message in response:

@@ -21,9 +21,9 @@ _warn_once = cache(logger.warning)
 
 
 class Leases:
-    def __init__(self, drafters: Handle) -> None:
+    def __init__(self, drafters: Handle, features: str) -> None:
         self._lease: Any = drafters.options(method_name="lease", stream=True)
-        self._holder = uuid.uuid4().hex
+        self._holder, self._features = uuid.uuid4().hex, features
         self._links: dict[Lease, SocketLink] = {}
         self._connecting = asyncio.Lock()
 
@@ -52,7 +52,7 @@ class Leases:
 
     @contextlib.asynccontextmanager
     async def _take(self) -> AsyncIterator[Link | None]:
-        response, link = send(self._lease, self._holder), None
+        response, link = send(self._lease, self._holder, self._features), None
         try:
             try:
                 async with asyncio.timeout(CALL_TIMEOUT_SECONDS):

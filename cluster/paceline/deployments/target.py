@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,13 @@ from paceline.config import Settings
 from paceline.deployments.calls import Handle, call
 from paceline.deployments.ranks import Ranks
 from paceline.deployments.replica import describe, prepare, replica_id
+from paceline.deployments.rollout import fit_of, wait_for_turn
 from paceline.deployments.scaling import LOAD
 from paceline.errors import Unavailable
 from paceline.loading.models import Models
 from paceline.router.policy import SpeculationOptions
-from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
-from paceline.serving.failover import KEEP_ALIVE_SECONDS, Alive
+from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans, Replica
+from paceline.serving.failover import KEEP_ALIVE_SECONDS, Alive, EngineFailed
 from paceline.serving.metrics import learning_metrics
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
@@ -45,8 +46,8 @@ class Target:
         from paceline.serving.service import TargetService
         from paceline_workers.link.local import LocalLink
 
-        self._router = router
-        self._leases = Leases(drafters) if drafters else None
+        self._router, self._fit, self._started = router, fit_of(settings, models), False
+        self._leases = Leases(drafters, self._fit.features) if drafters else None
         if self._leases:
             engine, drafter = load_target(settings, models, gpu_share, ranks.launch), None
             self._linking = asyncio.create_task(self._link_first(self._leases))
@@ -68,17 +69,25 @@ class Target:
             )
             self._following = asyncio.create_task(following)
         self._service.grammars.warm_up()
+        await wait_for_turn(router, self._describe)
+        self._started = True
+        service.report_soon()
 
     async def generate(
-        self, request: Request, speculation: SpeculationOptions, **routing: object
+        self,
+        request: Request,
+        speculation: SpeculationOptions,
+        vocabulary: str,
+        barred: Collection[str],
+        **routing: object,
     ) -> AsyncIterator[list[Commit] | Alive | PacelineError]:
         """A request starts on the latest link, and moves if its lease is on another drafter.
 
-        `routing` was for `PreferringRouter`.
+        `routing` was for `PreferringRouter`, which may have had nowhere else to send the request.
         """
         service, name = self._service, replica_id()
-        if service.failure:
-            yield Unavailable("this target has failed")
+        if service.failure or name in barred or vocabulary != self._fit.vocabulary:
+            yield Unavailable("this target cannot take the request")
             return
         lease, answering = None, asyncio.Event()
         if self._leases and speculation.mode != "off":
@@ -100,7 +109,8 @@ class Target:
                 else:
                     return
         except PacelineError as refusal:
-            yield refusal  # If raised, Serve would log a traceback for each request turned away.
+            # If raised, Serve would log a traceback for each request turned away.
+            yield EngineFailed(str(refusal)) if service.failure else refusal
         finally:
             if lease:
                 lease.cancel()
@@ -125,17 +135,22 @@ class Target:
         self._service.link = link
         self._service.report_soon()
 
+    def _describe(self, **more: object) -> Replica:
+        service = self._service
+        serving = self._started and not service.failure
+        ready = serving and (self._leases is None or service.link is not None)
+        return describe(
+            "target", service.requests, ready=ready, serving=serving, fit=self._fit, **more
+        )
+
     async def _ask_router(self, load: Load) -> Plans:
         service, metrics = self._service, []
         if time.monotonic() - self._collected_at > HEARTBEAT_SECONDS:
             self._collected_at, metrics = time.monotonic(), service.collect()
-        ready = not service.failure and (self._leases is None or service.link is not None)
         details = self._place | service.details
         if learning := self._learning:
             details["learning"] = learning.progress.model_dump()
             metrics += learning_metrics(learning.progress) if metrics else []
-        replica = describe(
-            "target", service.requests, ready=ready, details=details, metrics=metrics
-        )
+        replica = self._describe(details=details, metrics=metrics)
         plans: Plans = await call(self._router.plan, replica, load)
         return plans

@@ -1,5 +1,6 @@
 """What is checked before a server starts, so that a bad file is not found by a request."""
 
+import hashlib
 import json
 from dataclasses import replace
 
@@ -20,5 +21,7 @@ def resolve_models(settings: Settings) -> Models:
     if settings.generation_config == "auto":
         sampling = read_defaults(target.source) | sampling
     models = replace(models, sampling=sampling)
-    read_vocabulary(target.source)
+    tokens = sorted(read_vocabulary(target.source).tokenizer.get_vocab().items())
+    digest = hashlib.sha256(repr(tokens).encode()).hexdigest()
+    models = replace(models, vocabulary=digest, hidden_size=target.stack.hidden_size)
     return with_learning(models, settings, settings.learn) if settings.learn else models

@@ -61,6 +61,9 @@ class Models:
     """The folder in which a drafter is being learned."""
     adapters: Mapping[str, str] = field(default_factory=dict)
     """Where each LoRA adapter is, by its name in the API."""
+    vocabulary: str = ""
+    """A digest of the target's tokens and their ids."""
+    hidden_size: int = 0
 
     @property
     def names(self) -> list[str]:

@@ -6,7 +6,7 @@ It keeps nothing but the latest reports, so a new router is up to date within a 
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from prometheus_client.metrics_core import Metric
 
@@ -26,6 +26,16 @@ HEARTBEAT_SECONDS = 1.0
 _SUSPECT_AFTER_SECONDS, _GONE_AFTER_SECONDS = 3.0, 5.0
 
 
+class Fit(NamedTuple):
+    """What replicas of different pools may disagree on while a change rolls through them."""
+
+    weights: str = ""
+    vocabulary: str = ""
+    """A target takes requests only from an ingress with the same."""
+    features: str = ""
+    """A drafter serves only targets with the same. Empty if there are no drafter replicas."""
+
+
 @dataclass(frozen=True)
 class Replica:
     role: Role
@@ -34,11 +44,14 @@ class Replica:
     pid: int
     requests: int
     ready: bool = True
-    """A target is not, before it has reached any drafter that it is to have, or once it fails."""
+    """A target is not, before it has reached any drafter that it is to have, or if not serving."""
     details: Mapping[str, object] = field(default_factory=dict)
     """More for `/v1/cluster` to show."""
     metrics: Sequence[Metric] = ()
     """Empty if the last ones sent are recent enough."""
+    serving: bool = True
+    """False while it waits for its turn in a rollout, and once it has failed."""
+    fit: Fit = field(default_factory=Fit)
 
 
 @dataclass(frozen=True)
