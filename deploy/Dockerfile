@@ -13,6 +13,7 @@ ENV HF_HOME=/models PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/constraints.txt RAY_U
 COPY constraints.txt /opt/
 WORKDIR /home/paceline
 EXPOSE 8000
+HEALTHCHECK --start-period=10m --timeout=3s CMD wget --quiet --output-document=- http://127.0.0.1:8000/health
 CMD ["paceline", "serve", "--host", "0.0.0.0"]
 
 FROM base AS cpu

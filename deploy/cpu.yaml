@@ -13,3 +13,7 @@ applications:
         num_replicas: 1
       - name: Drafter
         num_replicas: 1
+controller_options:  # Serve's proxy then answers /health and /live at once, whatever the load.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: paceline.deployments.probes:middlewares

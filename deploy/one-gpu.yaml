@@ -10,3 +10,8 @@ applications:
     deployments:
       - name: Target
         num_replicas: 1
+        max_surge_percent: 0  # With no GPU to spare, a change stops the old replica first.
+controller_options:  # Serve's proxy then answers /health and /live at once, whatever the load.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: paceline.deployments.probes:middlewares

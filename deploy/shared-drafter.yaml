@@ -10,6 +10,7 @@ applications:
       drafter_gpus: 1
     deployments:
       - name: Target
+        max_surge_percent: 0  # With no GPU to spare, a change stops an old replica first.
         autoscaling_config:
           min_replicas: 2
           max_replicas: 3
@@ -20,3 +21,8 @@ applications:
           policy: {policy_function: "paceline.deployments.scaling:by_load"}
       - name: Drafter
         num_replicas: 1
+        max_surge_percent: 0
+controller_options:  # Serve's proxy then answers /health and /live at once, whatever the load.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: paceline.deployments.probes:middlewares

@@ -32,3 +32,7 @@ applications:
           metrics_interval_s: 2
           look_back_period_s: 6
           policy: {policy_function: "paceline.deployments.scaling:by_load"}
+controller_options:  # Serve's proxy then answers /health and /live at once, whatever the load.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: paceline.deployments.probes:middlewares

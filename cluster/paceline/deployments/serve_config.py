@@ -6,6 +6,9 @@ from paceline.config import Settings
 
 APPLICATION, IMPORT_PATH = "paceline", "paceline.app:build"
 POLICY = "paceline.deployments.scaling:by_load"
+_PROBES = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "paceline.deployments.probes:middlewares"}
+CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": _PROBES}}
+"""Serve's HTTP proxies inherit these from its controller."""
 SIZES = {
     "Target": ("targets", "max_targets"),
     "Drafter": ("drafters", "max_drafters"),
@@ -26,7 +29,7 @@ def pool_sizes(settings: Settings) -> dict[str, dict[str, Any]]:
 
 
 def serve_config(settings: Settings, host: str, port: int) -> dict[str, Any]:
-    """Sizes go under `deployments`, where a change restarts nothing. One in `args` restarts all."""
+    """Sizes go under `deployments`, where a change restarts nothing."""
     moved = {*DELAYS, *(name for names in SIZES.values() for name in names if name)}
     sizes = pool_sizes(settings)
     if settings.may_colocate:  # An entry would ask for drafter replicas.
@@ -37,7 +40,11 @@ def serve_config(settings: Settings, host: str, port: int) -> dict[str, Any]:
         "args": settings.model_dump(mode="json", exclude_defaults=True, exclude=moved),
         "deployments": [{"name": name} | size for name, size in sizes.items()],
     }
-    return {"http_options": {"host": host, "port": port}, "applications": [application]}
+    return {
+        "http_options": {"host": host, "port": port},
+        "controller_options": CONTROLLER_OPTIONS,
+        "applications": [application],
+    }
 
 
 def _size(settings: Settings, least: int, most: int | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from paceline.http.page import PAGE_FILES
 
 logger = logging.getLogger(__name__)
 
-_OPEN = {"/health", *PAGE_FILES}
+_OPEN = {"/health", "/live", *PAGE_FILES}
 
 
 def given_keys(headers: Headers) -> tuple[str, str]:

@@ -50,5 +50,7 @@ def document(app: FastAPI, keyed: bool) -> Json:
     made["components"]["schemas"] |= schemas["$defs"]
     if keyed:
         made["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        made["security"], made["paths"]["/health"]["get"]["security"] = [{"key": []}], []
+        made["security"] = [{"key": []}]
+        for probe in ("/health", "/live"):
+            made["paths"][probe]["get"]["security"] = []
     return made

@@ -28,6 +28,10 @@ class Cluster(Protocol):
 def operation_routes(cluster: Cluster) -> APIRouter:
     routes = APIRouter()
 
+    @routes.get("/live", **described(schemas.Health))
+    async def live() -> Json:
+        return {"status": "ok"}
+
     @routes.get("/health", **described(schemas.Health))
     async def health() -> Json:
         if not cluster.healthy():
@@ -39,13 +43,13 @@ def operation_routes(cluster: Cluster) -> APIRouter:
         listing: Json = {pool: [] for pool in _POOLS.values()}
         for each in await cluster.replicas():
             entry = {"id": each.id, "node": each.node, "pid": each.pid, "requests": each.requests}
-            listing[_POOLS[each.role]].append({**entry, **each.details})
+            listing[_POOLS[each.role]].append({**entry, "serving": each.serving, **each.details})
         return listing
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         measured = await cluster.measured()
-        roles = Counter(each.role for each in measured)
+        roles = Counter(each.role for each in measured if each.serving)
         text = render(
             {each.id: each.metrics for each in measured},
             {role: roles[role] for role in get_args(Role)},

@@ -174,6 +174,7 @@ class ListedReplica(BaseModel):
     node: str
     pid: int
     requests: int
+    serving: bool
 
 
 class Cluster(BaseModel):

@@ -92,6 +92,8 @@ spec:
                   valueFrom: {secretKeyRef: {name: paceline, key: hub-token, optional: true}}
                 - name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS
                   value: "1"
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH  # Answers /health at once.
+                  value: paceline.deployments.probes:middlewares
               securityContext: *confined
               volumeMounts: &mounts [{name: models, mountPath: /models}]
               resources:
@@ -114,7 +116,7 @@ spec:
         labels: {pool: targets}
         replicas: 2
         minReplicas: 2
-        maxReplicas: 16
+        maxReplicas: 17  # One more than Serve's, for a rollout.
         template:
           metadata: *labelled
           spec:
@@ -133,10 +135,10 @@ spec:
                   limits: {memory: 48Gi, nvidia.com/gpu: "1"}
                 ports: &ports [{name: serve, containerPort: 8000}]
                 readinessProbe: &ready
-                  httpGet: {path: /-/healthz, port: 8000}
+                  httpGet: {path: /health, port: 8000}
                   periodSeconds: 5
                   timeoutSeconds: 3
-                livenessProbe: &alive
+                livenessProbe: &alive  # Not /live, which would fail here when another pod does.
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   initialDelaySeconds: 30
                   timeoutSeconds: 5
@@ -154,7 +156,7 @@ spec:
         labels: {pool: drafters}
         replicas: 1
         minReplicas: 1
-        maxReplicas: 4
+        maxReplicas: 5
         template:
           metadata: *labelled
           spec:
@@ -179,7 +181,7 @@ spec:
         labels: {pool: ingress}
         replicas: 2
         minReplicas: 2
-        maxReplicas: 8
+        maxReplicas: 9
         template:
           metadata: *labelled
           spec:

@@ -1,15 +1,21 @@
 """Serve config files: those that are shipped, printed, and mistyped."""
 
+import pkgutil
+import re
+
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from paceline.cli import app
 from paceline.deployments.config_file import read_config
+from paceline.deployments.serve_config import CONTROLLER_OPTIONS
 from paceline_workers.errors import PacelineError
 from tests.support import ROOT
 
 CPU = (ROOT / "deploy" / "cpu.yaml").read_text()
+SHIPPED = sorted((ROOT / "deploy").glob("*.yaml"))
+KUBERAY = ROOT / "deploy" / "kuberay" / "base" / "paceline.yaml"
 
 
 def read(tmp_path, text, encoding="utf-8"):
@@ -17,10 +23,17 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_config(tmp_path / "my config.yaml")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda p: p.stem)
 def test_shipped_files_name_their_model_and_their_gpus(path):
     """The head that builds the application may have no GPU to go by."""
     assert {"model", "target_gpus"} <= read_config(path).settings.model_fields_set
+
+
+@pytest.mark.parametrize("path", [*SHIPPED, KUBERAY], ids=lambda p: p.stem)
+def test_shipped_files_have_the_proxy_answer_probes(path):
+    ((name, value),) = CONTROLLER_OPTIONS["runtime_env"]["env_vars"].items()
+    assert re.search(rf"{name}\b.*\s*(value: )?{value}\n", path.read_text())
+    assert pkgutil.resolve_name(value)()
 
 
 def test_a_printed_file_reads_back(tmp_path):

@@ -71,7 +71,7 @@ def test_promtool_accepts_the_metrics_the_rules_and_the_dashboard_s_queries(serv
 
 
 def test_only_health_and_the_page_are_open(server):
-    for route in ("/health", *PAGE_FILES):
+    for route in ("/health", "/live", *PAGE_FILES):
         assert server.http.get(route).status_code == 200
     wrong = [
         {},

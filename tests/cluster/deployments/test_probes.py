@@ -1,0 +1,62 @@
+"""The proxy's answers to probes, in front of a scripted application."""
+
+import asyncio
+
+import httpx2
+import pytest
+from starlette.responses import Response
+
+from paceline.deployments import probes
+
+
+def statuses(*polled, draining=False):
+    """Of `/live` and `/health`, once the polls have had these answers. None never answers."""
+    script, used_up = list(polled), asyncio.Event()
+
+    async def application(scope, receive, send):
+        status = 503 if draining else 200
+        if scope["path"] == "/health":
+            if not script:
+                used_up.set()
+            if (status := script.pop(0) if script else None) is None:
+                await asyncio.Event().wait()
+        await Response(status_code=status)(scope, receive, send)
+
+    async def probe():
+        transport = httpx2.ASGITransport(probes.Probes(application))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
+            await used_up.wait()
+            return [(await http.get(path)).status_code for path in ("/live", "/health")]
+
+    return asyncio.run(probe())
+
+
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    monkeypatch.setattr(probes, "POLL_SECONDS", 0)
+    monkeypatch.setattr(probes, "_ASK_ANOTHER_SECONDS", 0.05)
+
+
+@pytest.mark.parametrize(
+    ("polled", "expected"),
+    [
+        ([], [503, 503]),
+        ([404], [503, 503]),
+        ([404, 503], [200, 503]),
+        ([503, 200], [200, 200]),
+        ([200, 503], [200, 503]),
+        ([200, 500], [200, 200]),
+        ([None, 200], [200, 200]),
+    ],
+)
+def test_the_last_answer_stands_while_the_ingress_is_busy(polled, expected):
+    assert statuses(*polled) == expected
+
+
+def test_an_answer_does_not_stand_for_ever(monkeypatch):
+    monkeypatch.setattr(probes, "PATIENCE_SECONDS", 0)
+    assert statuses(200) == [503, 503]
+
+
+def test_a_draining_proxy_is_live_and_not_ready():
+    assert statuses(200, draining=True) == [200, 503]
