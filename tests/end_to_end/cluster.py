@@ -22,19 +22,19 @@ def free_port():
 
 
 class Cluster(Measured):
-    def __init__(self, log, command, port, environment=None):
+    def __init__(self, log, command, port, environment=None, **popen):
         self.log, self.url = log, f"http://127.0.0.1:{port}"
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
         with log.open("w") as output:
             self.process = psutil.Popen(
-                command, stdout=output, stderr=subprocess.STDOUT, env=environment
+                command, stdout=output, stderr=subprocess.STDOUT, env=environment, **popen
             )
 
     @classmethod
-    def serve(cls, log, *arguments, environment=None):
+    def serve(cls, log, *arguments, environment=None, **popen):
         port = free_port()
         command = [sys.executable, "-m", "paceline", "serve", *arguments, "--port", str(port)]
-        return cls(log, command, port, environment)
+        return cls(log, command, port, environment, **popen)
 
     def __enter__(self):
         try:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -33,7 +34,8 @@ ENDLESS = {
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     options = ["--max-num-seqs", "2", "--max-queued-requests", "0"]
-    with Cluster.serve(tmp_path_factory.mktemp("serve") / "log", SMOL, *options) as cluster:
+    log = tmp_path_factory.mktemp("serve") / "log"
+    with Cluster.serve(log, SMOL, *options, process_group=0) as cluster:
         yield cluster
 
 
@@ -112,14 +114,17 @@ def test_a_stream_waits_for_its_dead_target_s_replacement(cluster, plain):
 
 
 def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):
+    """To the whole process group, as `timeout` and many supervisors send it."""
     processes = cluster.processes()
-    assert chat(cluster, "tree", 200, cluster.process.terminate)[0] == plain
+    terminate = partial(os.killpg, cluster.process.pid, signal.SIGTERM)
+    assert chat(cluster, "tree", 200, terminate)[0] == plain
     assert cluster.process.wait(timeout=60) == 0
     alive = psutil.wait_procs(processes[1:], timeout=5)[1]
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_a_killed_launcher_leaves_no_process_and_no_files():
+@pytest.mark.parametrize("victim", ["launcher", pytest.param("ray", marks=pytest.mark.long)])
+def test_a_killed_launcher_or_ray_leaves_no_process_and_no_files(victim):
     script = """from paceline.deployments import launch
 with launch._private_environment(), launch._private_ray():
     print(launch.os.environ["RAY_TMPDIR"], flush=True)
@@ -130,7 +135,9 @@ with launch._private_environment(), launch._private_ray():
         processes = launcher.children(recursive=True)
         assert len(processes) > 3
         assert folder.exists()
-        launcher.kill()
+        (control,) = (each for each in processes if each.name() == "gcs_server")
+        (launcher if victim == "launcher" else control).kill()
+        assert launcher.wait(timeout=30)
     eventually(lambda: not folder.exists())
     alive = psutil.wait_procs(processes, timeout=3)[1]
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

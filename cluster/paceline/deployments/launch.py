@@ -10,8 +10,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,7 @@ import psutil
 
 from paceline.config import API_KEY_VARIABLE, Settings
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
-from paceline.deployments.serve_config import APPLICATION
+from paceline.deployments.serve_config import APPLICATION, CONTROLLER_OPTIONS
 from paceline.frontend.preflight import resolve_models
 from paceline.loading.choices import split_drafter
 from paceline.loading.models import Models, local_gpus
@@ -73,7 +75,7 @@ def run(
             source, http = config.settings, config.schema.http_options.model_dump()
         http |= {"host": host or http["host"], "port": port or http["port"]}
         if address is None:
-            _check_port(http["host"], http["port"])
+            stack.enter_context(_reserve_port(http["host"], http["port"]))
         models = resolve_models(source)
         if address is None:
             check_gpus(source, models, len(local_gpus()), config.sized if config else None)
@@ -82,13 +84,20 @@ def run(
         _serve(source, models, http, api_key, config.schema if config else None)
 
 
-def _check_port(host: str, port: int) -> None:
-    try:
-        family = socket.getaddrinfo(host, port)[0][0]
-        socket.create_server((host, port), family=family).close()
-    except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", "not a host name")).partition(" (")[0]
-        raise PacelineError(f"cannot listen on {host}:{port}: {reason}") from None
+@contextlib.contextmanager
+def _reserve_port(host: str, port: int) -> Iterator[None]:
+    """Serve binds with SO_REUSEPORT, so two servers that start together would share a port."""
+    with contextlib.ExitStack() as stack:
+        try:
+            family = socket.getaddrinfo(host, port)[0][0]
+            socket.create_server((host, port), family=family).close()
+            reserved = stack.enter_context(socket.socket(family))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            reserved.bind((host, port))
+        except (OSError, UnicodeError) as error:
+            reason = str(getattr(error, "strerror", "not a host name")).partition(" (")[0]
+            raise PacelineError(f"cannot listen on {host}:{port}: {reason}") from None
+        yield
 
 
 def _interrupt_on_signals() -> None:
@@ -109,13 +118,17 @@ def _private_environment() -> Iterator[None]:
 @contextlib.contextmanager
 def _private_ray() -> Iterator[None]:
     import ray
+    from ray._private import services
 
+    # A signal to our whole process group must leave Ray running, to finish the requests.
+    vars(services)["ConsolePopen"] = partial(services.ConsolePopen, start_new_session=True)
     os.environ["HOME"] = os.environ["RAY_TMPDIR"]
     os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched all that replicas need.
     script = Path(__file__).with_name("reaper.py")
     command = [sys.executable, "-P", str(script), str(os.getpid()), os.environ["RAY_TMPDIR"]]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     assert reaper.stdin
+    stopping = threading.Event()
     try:
         ray.init(
             address="local",
@@ -125,8 +138,10 @@ def _private_ray() -> Iterator[None]:
             _node_ip_address=LOOPBACK,
         )
         reaper.stdin.write(b"\n")
+        threading.Thread(target=_exit_with_ray, args=[stopping], daemon=True).start()
         yield
     finally:
+        stopping.set()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         processes = psutil.Process().children(recursive=True)
@@ -135,6 +150,15 @@ def _private_ray() -> Iterator[None]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(processes, timeout=5)
+
+
+def _exit_with_ray(stopping: threading.Event) -> None:
+    """Any call to a Ray that has ended would wait a minute for it. The reaper cleans up."""
+    (control,) = (each for each in psutil.Process().children() if each.name() == "gcs_server")
+    control.wait()
+    if not stopping.is_set():
+        logger.error("Ray has ended, and with it any requests in flight")
+        os._exit(1)
 
 
 @contextlib.contextmanager
@@ -168,6 +192,7 @@ def _serve(
         proxy_location=config.proxy_location if config else None,
         http_options=http,
         grpc_options=config.grpc_options.model_dump() if config else None,
+        controller_options=(config.controller_options if config else None) or CONTROLLER_OPTIONS,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
     client = _get_global_client()

@@ -6,6 +6,7 @@ It runs as a script beside the launcher, which sends a line once Ray is up and h
 import contextlib
 import select
 import shutil
+import signal
 import sys
 
 import psutil
@@ -36,4 +37,5 @@ def _watch(launcher: psutil.Process, folder: str) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends one to every process.
     _watch(psutil.Process(int(sys.argv[1])), sys.argv[2])

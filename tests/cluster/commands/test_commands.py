@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.commands.support.prompts import BUILT_IN, read_prompts
+from paceline.deployments import launch
 from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.training.recipe import QUICK
 from tests.cluster.harness import Server
+from tests.end_to_end.cluster import free_port
 from tests.support import DSPARK, GOLDEN, GREEDY, PROMPT, STEPWISE, TARGETS, TINY, edited
 
 STALE = GOLDEN / "gguf" / "lucebox_dflash_stale_mask.gguf"
@@ -250,6 +252,12 @@ def test_a_busy_port(paceline):
             paceline("serve", TINY, "--port", port)
             == f"paceline: cannot listen on 127.0.0.1:{port}: Address already in use"
         )
+
+
+def test_a_port_is_taken_while_its_server_is_still_starting(paceline):
+    port = free_port()
+    with launch._reserve_port("127.0.0.1", port):
+        assert "Address already in use" in paceline("serve", TINY, "--port", port)
 
 
 def test_a_drafter_with_random_weights_gives_the_plain_text_and_a_warning(
