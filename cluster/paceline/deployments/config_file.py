@@ -48,6 +48,7 @@ def parse_config(values: object) -> ConfigFile:
         raise PacelineError(f"there must be one application, with import_path {IMPORT_PATH}")
     (application,) = schema.applications
     settings = read_settings(application.args)
+    application.args = settings.model_dump(exclude_unset=True)  # Under our names, not vLLM's.
     sized = read_settings(application.args | _sizes(application))
     if any(each.name == "Drafter" for each in application.deployments):
         sized = sized.model_copy(update={"placement": "split"})

@@ -1,6 +1,7 @@
 """Command lines and config files that were written for vLLM."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -9,9 +10,10 @@ import yaml
 
 from paceline import LLM, vllm_options
 from paceline.config import Settings, read_settings
+from paceline.deployments.config_file import parse_config
 from paceline.frontend.preflight import resolve_models
 from paceline_workers.errors import PacelineError
-from tests.support import GREEDY, PROMPT, TINY
+from tests.support import GREEDY, PROMPT, ROOT, TINY
 
 YARN = '{"rope_type": "yarn", "factor": 4}'
 NGRAM = '{"method": "ngram", "num_speculative_tokens": 4}'
@@ -34,7 +36,9 @@ def config(paceline):
         ("--kv-cache-memory-bytes 2G", f"--kv-cache-memory-bytes {2**31}"),
         ("--max-model-len -1 m", "m"),
         ("--attention-backend TRITON_ATTN", "--attention-backend triton"),
-        ("m -q awq_marlin", "m"),
+        ("--kv-cache-dtype fp8_e4m3 -q awq_marlin", "--kv-cache-dtype fp8"),
+        ("""m --lora-modules a=x '{"name": "b", "path": "y"}'""", "m --lora-modules a=x b=y"),
+        ("m --enable-lora --max-lora-rank 64 --scheduling-policy priority", "m"),
         ("--disable-prefix-caching --disable-log-requests m", "m --no-enable-prefix-caching"),
         ("--enable-chunked-prefill m --trust-remote-code -pp 1", "m"),
         ("--no-enable-expert-parallel --tool-call-parser hermes m --tokenizer m", "m"),
@@ -129,6 +133,19 @@ def test_a_serve_config_s_args_take_the_same_names():
     assert read_settings(args) == Settings(targets=2, max_model_len=4096, dtype="float16")
     with pytest.raises(PacelineError, match=r"'targets': targets is given twice\. 'seed': send"):
         read_settings(args | {"targets": 3, "seed": 0})
+
+
+def test_a_serve_config_is_completed_under_our_names(config):
+    values = yaml.safe_load(config("m"))
+    values["applications"][0]["args"] = {"tp": 2, "chat-template": "t"}
+    read = parse_config(values)
+    assert read.schema.applications[0].args == {"tensor_parallel_size": 2, "chat_template": "t"}
+
+
+def test_the_manual_names_every_option_that_is_noted_or_advised_on():
+    named = re.findall(r"`(--[\w-]+)", (ROOT / "docs" / "migrating.md").read_text())
+    listed = {*vllm_options._NEEDLESS, *vllm_options._ADVICE}
+    assert listed - set(map(vllm_options.name_of, named)) == set()
 
 
 def test_generate_with_the_model_s_defaults_replaced(paceline):
