@@ -1,6 +1,8 @@
 """The KubeRay manifests, against a real API server on loopback. No operator runs."""
 
 import gzip
+import json
+import re
 import subprocess
 
 import pytest
@@ -71,6 +73,49 @@ def test_a_strict_dry_run(kubectl, folder):
     assert b"unknown field" in kubectl(dry_run, text.replace(b"minReplicas", b"minReplica")).stderr
 
 
+def pods(service):
+    """One from each group's template, with the label that the operator would add."""
+    cluster = service["spec"]["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        name, template = group.get("groupName", "headgroup"), group["template"]
+        metadata = {"name": name, "labels": template["metadata"]["labels"] | {"ray.io/group": name}}
+        yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_the_manual_s_commands_and_the_pods_that_they_ask_for(kubectl, folder):
+    """The CRD checks a template's shape. Only a Pod has its mounts, ports and limits checked."""
+    space = folder.rpartition("/")[2]
+
+    def run(arguments, given=None):
+        done = kubectl(f"--namespace {space} {arguments}", given and json.dumps(given).encode())
+        assert (done.returncode, done.stderr) == (0, b"")
+        return done.stdout
+
+    def stored(kinds):
+        return json.loads(run(f"get {kinds} --output json"))["items"]
+
+    run(f"create namespace {space}")
+    run(f"label namespace {space} pod-security.kubernetes.io/enforce=restricted")
+    run("create serviceaccount default")
+    run(re.search("kubectl (create secret .*)", (ROOT / "docs" / "deploying.md").read_text())[1])
+    run(f"apply -f {KUBERAY}/base/paceline.yaml")
+    run(f"apply -k {KUBERAY / folder}")  # As a change, which some fields forbid.
+
+    (service,), (redis,), (secret,) = map(stored, ("rayservices", "deployments", "secrets"))
+    template = redis["spec"]["template"] | {"apiVersion": "v1", "kind": "Pod"}
+    template["metadata"]["name"] = "redis"
+    run("create -f -", {"apiVersion": "v1", "kind": "List", "items": [*pods(service), template]})
+    variables = [each for pod in stored("pods") for each in pod["spec"]["containers"][0]["env"]]
+    keys = [each["valueFrom"]["secretKeyRef"] for each in variables if "valueFrom" in each]
+    assert {key["key"] for key in keys if not key.get("optional")} == secret["data"].keys()
+    for each in stored("poddisruptionbudgets,networkpolicies,services"):
+        selector = each["spec"].get("selector") or each["spec"]["podSelector"]
+        labels = ",".join(map("=".join, selector.get("matchLabels", selector).items()))
+        assert stored(f"pods --selector {labels}"), each["metadata"]["name"]
+
+
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_what_the_api_server_does_not_check(folder):
     (spec,) = (d["spec"] for d in yaml.safe_load_all(manifest(folder)) if d["kind"] == "RayService")
@@ -80,7 +125,7 @@ def test_what_the_api_server_does_not_check(folder):
         assert gpus or pool.max_replicas_per_node == 1, "or its group would never grow"
     assert spec["upgradeStrategy"]["type"] == "NewCluster"
     cluster = spec["rayClusterConfig"]
-    assert f"ray[serve]=={cluster['rayVersion']}" in (ROOT / "pyproject.toml").read_text()
+    assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
     groups = {f"pool={group['labels']['pool']}": group for group in cluster["workerGroupSpecs"]}
     for nodes, most, gpus in (
         (sized.target_nodes, sized.max_targets, sized.target_gpus * sized.tensor_parallel_size),
