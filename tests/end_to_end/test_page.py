@@ -6,15 +6,16 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline_workers.learning.folder import Progress
+from tests.cluster.cutting import cutting_proxy
 from tests.cluster.harness import Server
+from tests.cluster.scripted import Scripted
 from tests.end_to_end.browser import open_page
 from tests.support import SMOL
-
-pytestmark = pytest.mark.download
 
 HTML = "Repeat this: <img src=x onerror='document.title=1'><script>document.title=2</script>"
 
 
+@pytest.mark.download
 def test_the_page():
     expect.set_options(timeout=60_000)
     with open_page() as page, Server("sesame", model=SMOL, max_model_len=1024) as server:
@@ -41,7 +42,7 @@ def test_the_page():
         )
         assert "<" in text
         assert page.locator(".user").text_content() == HTML
-        assert page.locator(".text").text_content().removesuffix("<|im_end|>") == text
+        assert page.locator(".text").text_content() == text
         assert page.locator("main img, main script").count() == 0
         assert page.locator(".text .drafted").count() == summary["accepted"] > 0
 
@@ -72,3 +73,37 @@ def test_the_page():
         expect(page.get_by_label("Message")).to_have_value(too_long)
         assert (page.title(), faults) == ("Paceline", [])
         assert [url for url in fetched if not url.startswith(server.url)] == []
+
+
+def ask(page, **fields):
+    page.get_by_role("button", name="New chat").click()
+    for label, value in ({"Message": "Hi"} | fields).items():
+        page.get_by_label(label).fill(value)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#tree svg")).to_be_visible(timeout=60_000)
+
+
+def test_how_replies_end_and_that_a_broken_one_is_resumed():
+    text = "The quick brown fox jumps over the lazy dog. " * 3
+    with open_page() as page, Scripted(Server, "plain") as server, server.saying(text):
+        page.goto(server.url)
+        page.get_by_label("Mode").select_option("chain")
+        ask(page, Budget="40")
+        assert page.locator(".text").text_content() == text
+        assert page.locator(".notice").count() == 0
+        panel, accepted = page.locator("#tree").bounding_box(), page.locator(".node").all()
+        assert len(accepted) == 42
+        for box in (node.bounding_box() for node in accepted):
+            for start, size in (("x", "width"), ("y", "height")):
+                assert panel[start] < box[start] < panel[start] + panel[size] - box[size]
+
+        ask(page, Tokens="9")
+        expect(page.locator(".notice")).to_have_text("Cut off at the limit in Tokens.")
+
+        with cutting_proxy(server) as (url, asked):
+            page.goto(url)
+            page.get_by_label("Mode").select_option("off")
+            ask(page, Tokens="")
+        assert page.locator(".text").text_content() == text
+        assert asked[0] is None
+        assert asked[1] == asked[2] != asked[3]

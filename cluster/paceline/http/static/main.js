@@ -7,6 +7,7 @@ import { streamReply } from "./reply.js";
 import { showRounds } from "./rounds.js";
 
 const messages = [];
+const number = (id) => (byId(id).value ? byId(id).valueAsNumber : null);
 
 function setRunning(controller) {
   for (const id of ["send", "race", "clear"]) byId(id).disabled = Boolean(controller);
@@ -16,12 +17,11 @@ function setRunning(controller) {
 
 async function ask(run) {
   const turn = { role: "user", content: byId("prompt").value };
-  const budget = byId("budget").value ? byId("budget").valueAsNumber : null;
   const request = {
     messages: [...messages, turn],
-    temperature: byId("temperature").valueAsNumber,
-    max_tokens: byId("max-tokens").valueAsNumber,
-    speculation: { mode: byId("mode").value, budget, trace: true },
+    temperature: number("temperature"),
+    max_tokens: number("max-tokens"),
+    speculation: { mode: byId("mode").value, budget: number("budget"), trace: true },
   };
   const [question, answer] = [element("div", "user", turn.content), element("div", "assistant")];
   const controller = new AbortController();

@@ -1,7 +1,7 @@
 // A reply: text while it streams, then tokens coloured by where they came from.
 
 import { chat, json } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, count, element } from "./dom.js";
 import { showRounds } from "./rounds.js";
 
 export async function streamReply(box, request, signal, onProgress = () => {}) {
@@ -9,21 +9,29 @@ export async function streamReply(box, request, signal, onProgress = () => {}) {
   box.append(text, figures);
   const reply = await chat(request, signal, (reply) => {
     text.textContent = reply.shown;
-    figures.textContent = `${reply.tokens.length} tokens · ${reply.speed.toFixed(0)} tokens/s`;
+    const speed = reply.broken ? "reconnecting…" : `${reply.speed.toFixed(0)} tokens/s`;
+    figures.textContent = `${count(reply.tokens.length, "token")} · ${speed}`;
     byId("messages").scrollTop = byId("messages").scrollHeight;
     onProgress(reply);
   });
   const { rounds, accepted, trace } = reply.speculation;
   if (rounds) figures.append(` · ${(1 + accepted / rounds).toFixed(2)} a round`);
-  await colour(text, reply.tokens, trace);
+  if (reply.cut) {
+    const limit = reply.tokens.length === request.max_tokens ? "the limit in Tokens" : "the end of the context";
+    box.append(element("p", "notice", `Cut off at ${limit}.`));
+  }
+  await colour(text, reply, trace);
   return reply;
 }
 
-async function colour(text, tokens, trace) {
+async function colour(text, { tokens, cut }, trace) {
   const drafts = [...new Set(trace.flatMap((round) => round.tokens))];
   const all = [...tokens, ...drafts];
-  const { pieces, token_strs } = await json("detokenize", { tokens: all, return_token_strs: true });
+  const spelt = await json("detokenize", { tokens: all, return_token_strs: true }).catch(() => null);
+  if (!spelt) return; // The reply is whole, and only stays plain.
+  const { pieces, token_strs } = spelt;
   const names = new Map(all.map((token, index) => [token, token_strs[index]]));
+  if (!cut) pieces[tokens.length - 1] = ""; // The end token is not text.
   const spans = tokens.map((_, index) => element("span", "token own", pieces[index]));
 
   let next = 1; // The first token comes from the prompt's step, not from a round.

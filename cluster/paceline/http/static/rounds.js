@@ -3,7 +3,7 @@
 import { byId, count, element, shape } from "./dom.js";
 
 const [ROW, HEIGHT, GAP, LETTER, PADDING] = [38, 26, 26, 7.9, 18];
-const slider = byId("round");
+const [slider, panel] = [byId("round"), byId("tree")];
 
 export function showRounds(rounds, names, index) {
   slider.max = Math.max(rounds.length - 1, 0);
@@ -18,52 +18,60 @@ export function showRounds(rounds, names, index) {
     byId("round-name").textContent = round
       ? `${at + 1} of ${rounds.length} · ${round.accepted} of ${count(round.tokens.length, "draft")} accepted`
       : "";
-    byId("tree").replaceChildren(round ? draw(round, names) : element("p", "empty", "No rounds."));
+    const room = panel.clientWidth - 2 * parseFloat(getComputedStyle(panel).paddingLeft);
+    panel.replaceChildren(round ? draw(round, names, room) : element("p", "empty", "No rounds."));
+    panel.scrollTo(0, 0);
   };
-  slider.oninput = () => show(slider.valueAsNumber);
+  slider.oninput = window.onresize = () => show(slider.valueAsNumber);
   byId("previous").onclick = () => show(slider.valueAsNumber - 1);
   byId("next").onclick = () => show(slider.valueAsNumber + 1);
   show(index);
 }
 
-// The anchor, its drafts, and after the accepted path the token that the target chose itself.
-function grow({ anchor, tokens, parents, kept }) {
+// The anchor, the accepted drafts and the token that the target chose itself. Each keeps as
+// its children only those that were rejected.
+function acceptedPath({ anchor, tokens, parents, kept }) {
   const nodes = [anchor, ...tokens].map((token) => ({ token, kind: "rejected", children: [] }));
   parents.forEach((parent, at) => nodes[parent]?.children.push(nodes[at]));
-  let node = Object.assign(nodes[0], { kind: "anchor" });
+  const path = [{ ...nodes[0], kind: "anchor" }];
   for (const token of kept.slice(0, -1)) {
-    node = node.children.find((child) => child.token === token);
-    node.kind = "drafted";
+    const { children } = path.at(-1);
+    const [node] = children.splice(children.findIndex((child) => child.token === token), 1);
+    path.push({ ...node, kind: "drafted" });
   }
-  node.children.unshift({ token: kept.at(-1), kind: "own", children: [] });
-  return nodes[0];
+  return [...path, { token: kept.at(-1), kind: "own", children: [] }];
 }
 
-function draw(round, names) {
+// The accepted path runs along the top, and wraps as text does. The rest hangs below it.
+function draw(round, names, room) {
   const [edges, boxes] = [[], []];
-  let [rows, right] = [0, 0];
-  function place(node, x) {
+  let [row, right] = [0, 0];
+  function place(node, parent) {
     const label = names.get(node.token).replaceAll("\n", "↵").replaceAll(" ", "·").slice(0, 16);
-    const [y, width] = [rows * ROW + HEIGHT / 2 + 2, label.length * LETTER + PADDING];
-    boxes.push(
-      shape(
-        "g",
-        { class: `node ${node.kind}` },
-        shape("rect", { x, y: y - HEIGHT / 2, width, height: HEIGHT, rx: 7 }),
-        shape("text", { x: x + width / 2, y }, label),
-      ),
-    );
-    right = Math.max(right, x + width);
-    if (!node.children.length) rows += 1;
-    for (const child of node.children) {
-      const [from, to] = [x + width, x + width + GAP];
-      const end = place(child, to);
-      const d = `M${from} ${y}C${to} ${y} ${from} ${end} ${to} ${end}`;
-      edges[child.kind === "rejected" ? "unshift" : "push"](shape("path", { d, class: child.kind }));
+    const width = label.length * LETTER + PADDING;
+    let x = parent ? parent.right + GAP : 2;
+    const wraps = parent && node.kind !== "rejected" && x + width + GAP > room;
+    if (wraps) [x, row] = [GAP, row + 1];
+    const y = row * ROW + HEIGHT / 2 + 2;
+    const box = shape("rect", { x, y: y - HEIGHT / 2, width, height: HEIGHT, rx: 7 });
+    boxes.push(shape("g", { class: `node ${node.kind}` }, box, shape("text", { x: x + width / 2, y }, label)));
+    if (parent) {
+      const turn = (reach) => `c${reach} 0 ${reach} ${ROW / 2} 0 ${ROW / 2}`;
+      const way = wraps ? `${turn(GAP / 2)}H${x}${turn(-GAP / 2)}` : `C${x} ${parent.y} ${parent.right} ${y} ${x} ${y}`;
+      edges.unshift(shape("path", { d: `M${parent.right} ${parent.y}${way}`, class: node.kind }));
     }
-    return y;
+    right = Math.max(right, x + width);
+    return Object.assign(node, { right: x + width, y });
   }
-  place(grow(round), 2);
-  const size = { width: right + 2, height: rows * ROW - (ROW - HEIGHT) + 4 };
+  function branch(node, parent) {
+    place(node, parent);
+    if (!node.children.length) row += 1;
+    for (const child of node.children) branch(child, node);
+  }
+  const path = acceptedPath(round);
+  path.forEach((node, at) => place(node, path[at - 1]));
+  row += 1;
+  for (const node of path.reverse()) for (const child of node.children) branch(child, node);
+  const size = { width: right + GAP / 2, height: row * ROW - (ROW - HEIGHT) + 4 };
   return shape("svg", { ...size, role: "img", "aria-label": "The round's tree" }, ...edges, ...boxes);
 }
