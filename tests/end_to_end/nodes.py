@@ -18,6 +18,7 @@ def private_environment():
     with tempfile.TemporaryDirectory(prefix="pl", dir="/tmp", ignore_cleanup_errors=True) as home:
         environment = os.environ | private_ray_environment(Path(home)) | {"RAY_AUTH_MODE": "token"}
         environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+        environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"  # For a busy machine.
         environment.pop("CUDA_VISIBLE_DEVICES", None)
         try:
             yield environment

@@ -38,6 +38,7 @@ _PRIVATE_RAY_TUNING = {
     "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would never finish draining.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # Or a start that takes 15 s is ended.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
     # Whatever wakes up takes a core from the engines. So each replica has one event loop, not
     # three, Ray polls less often, and it gathers nothing for a dashboard that is not there.
