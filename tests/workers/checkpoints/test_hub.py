@@ -13,7 +13,7 @@ from paceline_workers.checkpoints import hub
 from paceline_workers.checkpoints.drafters import is_drafter, open_drafter
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.errors import PacelineError
-from tests.support import LORA, STEPWISE, TARGETS, tiny_target
+from tests.support import STEPWISE, TARGETS, tiny_target
 from tests.workers.mock_hub import REPO, MockHub
 
 FOLDER = Path(tiny_target().config.source)
@@ -38,16 +38,17 @@ def mirror(monkeypatch, tmp_path):
     server.close()
 
 
-def test_an_adapter_is_fetched_and_then_found_offline(mirror):
-    mirror.files = {"adapter_config.json": b"{}", "adapter_model.bin": b"no"}
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_fetched_and_then_found_offline(mirror, weights):
+    mirror.files = {"adapter_config.json": b"{}", "adapter_model.gguf": b"no"}
     with pytest.raises(PacelineError, match=r"not a PEFT adapter.*adapter_model\.safetensors"):
         hub.locate_adapter(REPO)
-    mirror.commits = dict.fromkeys(hub.ADAPTER_FILES, "b" * 40)
-    mirror.files |= {name: (LORA / "all" / name).read_bytes() for name in hub.ADAPTER_FILES}
-    folder = hub.locate_adapter(REPO)
-    assert {path.name for path in folder.iterdir()} == set(hub.ADAPTER_FILES)
+    mirror.files = {"adapter_config.json": b"{}", weights: b"w"}
+    mirror.commits = dict.fromkeys(mirror.files, "b" * 40)
+    path = hub.locate_adapter(REPO)
+    assert {path.name, hub.ADAPTER_CONFIG} == set(mirror.files)
     mirror.failures = {"config.json": (500, {})}
-    assert hub.locate_adapter(REPO) == folder
+    assert hub.locate_adapter(REPO) == path
 
 
 def sharded(index=True):

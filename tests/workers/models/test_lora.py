@@ -160,6 +160,17 @@ def test_a_diverged_adapter_is_refused(tmp_path):
         TargetModel(target, backend(), 64, 4)
 
 
-def test_a_vision_tower_s_part_is_left_out(tmp_path):
-    ref = changed(tmp_path, tensors={"model.vision_tower.q_proj.lora_A.weight": torch.ones(4, 8)})
+def test_an_adapter_in_pytorch_s_own_file(tmp_path):
+    shutil.copy(LORA / "all/adapter_config.json", tmp_path)
+    torch.save(load_file(LORA / "all/adapter_model.safetensors"), tmp_path / "adapter_model.bin")
+    engine = support.target_engine(target=with_adapters(TINY, str(tmp_path)))
+    commits = support.run(engine, Request("a", PROMPT, 32, adapter=str(tmp_path)))
+    assert support.tokens_of(commits) == ADAPTED["all"]
+
+
+@pytest.mark.parametrize(
+    "name", ["vision_tower.q_proj.lora_A.weight", "layers.0.mlp.up_proj.lora_velora_embed"]
+)
+def test_what_the_text_model_does_not_read_is_left_out(tmp_path, name):
+    ref = changed(tmp_path, tensors={f"model.{name}": torch.ones(4, 8)})
     assert len(open_adapter(ref, support.tiny_target().config)) == 6 * 7

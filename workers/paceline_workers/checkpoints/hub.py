@@ -19,7 +19,8 @@ from paceline_workers.checkpoints.repository import Repository, files_under
 from paceline_workers.checkpoints.safetensors_files import INDEX, UNINDEXED, indexed_files
 from paceline_workers.errors import PacelineError
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _UNSHARDED = "model.safetensors"
 # Beside config.json, all that is ever read from a folder. Each is optional here.
 _TEXT_FILES = [
@@ -66,18 +67,21 @@ def locate(ref: str, weights: bool = True, drafter: bool = False) -> Path:
 
 
 def locate_adapter(ref: str) -> Path:
-    """A folder that PEFT saved, downloaded if need be."""
+    """The weights that PEFT saved, beside their config. Downloaded if need be."""
     if not (folder := local_path(ref)):
         with _asking_hub(ref):
             repo = Repository(ref)
-            if not repo.fetch(*ADAPTER_FILES) and repo.refusal:
+            fetched = repo.fetch(ADAPTER_CONFIG) and any(map(repo.fetch, _ADAPTER_WEIGHTS))
+            if not fetched and repo.refusal:
                 raise repo.refusal
             folder = repo.folder
-    if not (folder and all((folder / name).is_file() for name in ADAPTER_FILES)):
-        raise PacelineError(
-            f"{ref} is not a PEFT adapter, which is a folder with {' and '.join(ADAPTER_FILES)}"
-        )
-    return folder
+    if folder and (folder / ADAPTER_CONFIG).is_file():
+        for path in filter(Path.is_file, map(folder.joinpath, _ADAPTER_WEIGHTS)):
+            return path
+    raise PacelineError(
+        f"{ref} is not a PEFT adapter, which is a folder with {ADAPTER_CONFIG} and "
+        f"{' or '.join(_ADAPTER_WEIGHTS)}"
+    )
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from pydantic import PositiveInt
 
 from paceline_workers.checkpoints.description import Description, parse
 from paceline_workers.checkpoints.files import read_json
-from paceline_workers.checkpoints.hub import ADAPTER_FILES, locate_adapter
+from paceline_workers.checkpoints.hub import ADAPTER_CONFIG, locate_adapter
+from paceline_workers.checkpoints.pickles import list_pickled
 from paceline_workers.checkpoints.safetensors_files import list_tensors
 from paceline_workers.checkpoints.stack import Attention, DeltaNet
 from paceline_workers.checkpoints.targets.config import Adapter, StoredFactors, TargetConfig
@@ -27,7 +28,9 @@ _VARIANTS = re.compile(  # The keys that ask for other arithmetic, or for other 
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 _TEXT_MODEL = re.compile(r"^((language_)?model\.)+")
-_OTHER_MODALITY = re.compile(r"\.(visual\.|vision_|audio_|embed_vision|embed_audio|multi_modal_)")
+_UNREAD = re.compile(  # Other modalities, and what VeLoRA keeps for its backward pass.
+    r"\.(visual\.|vision_|audio_|embed_vision|embed_audio|multi_modal_|lora_velora_embed)"
+)
 _UNADAPTED = re.compile(r"expert|moe|router|\.gate$|conv1d|embed|lm_head")
 _MERGE = "Merge the adapter into its model with PEFT's merge_and_unload, and serve that"
 
@@ -54,10 +57,10 @@ class _Config(Description):
 
 def open_adapter(ref: str, target: TargetConfig) -> Adapter:
     """Whatever the target's own format, since its rows are in the stack's order once it is read."""
-    source, path = map(locate_adapter(ref).joinpath, ADAPTER_FILES)
-    config, shapes = _read_config(source), target.stack.shapes()
-    weights = Weights(path, list_tensors(path))
-    weights.rename(lambda name: None if _OTHER_MODALITY.search(name) else name)
+    path = locate_adapter(ref)
+    config, shapes = _read_config(path.with_name(ADAPTER_CONFIG)), target.stack.shapes()
+    weights = Weights(path, list_pickled(path) if path.suffix == ".bin" else list_tensors(path))
+    weights.rename(lambda name: None if _UNREAD.search(name) else name)
     adapter: dict[str, StoredFactors] = {}
     while name := next(iter(weights.stored), None):
         if not (match := _FACTOR.fullmatch(name)) or _UNADAPTED.search(match[1]):
