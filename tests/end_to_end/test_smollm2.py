@@ -72,6 +72,18 @@ def test_modes_agree_on_q8_0(quantized):
         assert token_ids(quantized, prompt, mode, 7, max_tokens=128) == plain
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("cache", ["int8", "fp8"])
+def test_modes_agree_over_an_8_bit_cache(cache):
+    with Server(model=SMOL, max_model_len=256, kv_cache_dtype=cache) as server:
+        prompt = server.chat_prompt(STORY)
+        for sampling in {}, {"temperature": 0.7, "seed": 1}:
+            fields = {"max_tokens": 128, "ignore_eos": True, **sampling}
+            plain = token_ids(server, prompt, "off", **fields)
+            for mode in DRAFTING:
+                assert token_ids(server, prompt, mode, 7, **fields) == plain
+
+
 @pytest.mark.parametrize("name", [pytest.param("exact", marks=pytest.mark.long), "quantized"])
 def test_a_seed_fixes_the_text_in_every_mode_and_batch(request, name):
     server = request.getfixturevalue(name)
