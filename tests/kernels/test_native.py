@@ -20,6 +20,7 @@ from tests.kernels.cases import (
     delta_spec,
     mix,
     nearly_all_close,
+    poison,
     random,
     random_blocks,
     recur,
@@ -78,7 +79,7 @@ def test_linear_on_blocks(isa, dtype, kind):
     whole, expected = native(x), Backend(CPU, dtype).linear(weights)(x)
     share = 2e-6 if dtype == torch.float32 else 3e-5
     assert_close(whole, expected, atol=share * expected.abs().max().item(), rtol=0)
-    for rows in range(1, 10):
+    for rows in (*range(1, 10), *range(30, 38)):
         assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
 
 
@@ -177,6 +178,31 @@ def test_a_tree_node_gets_the_bits_of_a_prompt_row(isa, window, cache, parents):
     for node in range(len(parents)):
         rows = [*range(context), *(context + row for row in ancestors(parents, node))]
         assert torch.equal(in_tree[node], run(rows, [7, 6, 5, 4], 0, chain(len(rows)))[-1])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "window", "cache"),
+    [(3, 64, NO_WINDOW, "auto"), (1, 80, 150, "auto"), (5, 48, NO_WINDOW, "int8")],
+)
+def test_a_long_prompt_gets_the_same_bits_in_chunks_of_any_size(isa, heads, dim, window, cache):
+    rows, spec = 300, AttentionSpec(heads, random(300, 2, dim // 2), window=window)
+    qkv, native = (
+        random(rows, (heads + 2) * dim),
+        NativeBackend(torch.float32, False, 2, isa, cache),
+    )
+
+    def run(backend, size):
+        poison(memory := backend.cache(1, 19, 1, dim))
+        attention, pages, out = backend.attention(spec, memory, 0), range(18, -1, -1), []
+        for cached in range(0, rows, size):
+            chunk = qkv[cached : cached + size].clone()
+            out.append(attention(chunk, Layout([Segment(pages, cached, chain(len(chunk)))], CPU)))
+        return torch.cat(out)
+
+    whole = run(native, rows)
+    nearly_all_close(whole, run(Backend(CPU, torch.float32, False, cache), rows), 2e-5)
+    for size in (*range(1, 13), 131):
+        assert torch.equal(run(native, size), whole)
 
 
 @pytest.mark.parametrize("count", [1, 63, 49152])

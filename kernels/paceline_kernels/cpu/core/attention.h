@@ -37,47 +37,91 @@ void rotate_and_store(const AttentionCall& call) {
   });
 }
 
-// Queries of one segment that read the same KV head, numbered by row and then by head.
+constexpr int kQueries = std::min(kTileRows, 12);  // In a tile.
+
+// Queries of one segment that read the same KV head, numbered by row and then by head, and the keys
+// that they may see. Their scores are [pages, queries, 16], so a tile's inner loops have fixed strides.
 struct QueryTile {
-  int segment, kv_head, first, count;
+  const AttentionCall& call;
+  int kv_head, first, count, group;
+  int start, rows, cached;  // Of the segment.
+  int begin, end;           // `begin` starts a page.
+  const int32_t* table;
+
+  QueryTile(const AttentionCall& call, int segment, int kv_head, int first, int count)
+      : call(call), kv_head(kv_head), first(first), count(count), group(call.heads / call.cache.kv_heads),
+        start(call.layout.starts[segment]), rows(call.layout.starts[segment + 1] - start),
+        cached(call.layout.cached[segment]), begin(std::max(0, cached - call.window) / kLanes * kLanes),
+        end(cached + (call.causal ? row(count - 1) + 1 - start : rows)),
+        table(call.layout.tables + call.layout.table_starts[segment]) {}
+
+  int row(int query) const { return start + (first + query) / group; }
+  int head(int query) const { return kv_head * group + (first + query) % group; }
+  int position(int key) const { return key < cached ? key : call.layout.positions[start + key - cached]; }
+
+  // Past the end, the last page stands in.
+  template <class Element>
+  const Element* page(const void* side, int key) const {
+    const int index = table[unsigned(std::min(key, end - 1)) / kLanes];
+    return static_cast<const Element*>(side) + page_offset(call.cache, index, kv_head);
+  }
 };
 
-// Turns one row's scores for keys [begin, end) into softmax numerators, and returns their sum.
-// Hidden keys weigh exactly zero, and each key is added to the lane of its position, not its slot,
-// so a node in a tree gets the very sum that it would get as a plain row.
-inline float weigh(const AttentionCall& call, int segment, int row, int head, float* scores,
-                   int begin, int end) {
-  const Layout& layout = call.layout;
-  const int cached = layout.cached[segment], position = layout.positions[row];
-  const int shift = layout.starts[segment] - cached;  // From a new key's index to its row.
-  const int padded = ceil_div(end, kLanes) * kLanes;
-  const int first = (call.anchored ? cached : position + 1) - call.window;
-  for (int key = begin; key < std::min(cached, first); ++key) scores[key] = -INFINITY;
-  for (int key = cached, enter = layout.enters[row]; key < end; ++key) {
-    const bool ancestor = (layout.enters[key + shift] <= enter) & (enter < layout.exits[key + shift]);
-    const int at = layout.positions[key + shift];
-    const bool near = (at >= first) & (at - position < call.ahead);
-    scores[key] = near & (ancestor | !call.causal) ? scores[key] : -INFINITY;
+// Hides those of the 16 keys from `key` on that are outside a query's window, or not its ancestors.
+inline void mask_page(const QueryTile& tile, int key, float* scores) {
+  const AttentionCall& call = tile.call;
+  int32_t enters[kLanes], exits[kLanes], at[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    const int row = tile.start + key + i - tile.cached;
+    const bool real = key + i < tile.end, in_tree = real && call.causal && row >= tile.start;
+    enters[i] = in_tree ? call.layout.enters[row] : 0;
+    exits[i] = in_tree ? call.layout.exits[row] : real ? INT32_MAX : 0;
+    at[i] = real ? tile.position(key + i) : 0;
   }
-  std::fill(scores + end, scores + padded, -INFINITY);
-
-  const float sink = call.sinks ? call.sinks[head] : -INFINITY;
-  const float peak = std::max(largest(scores + begin, padded - begin), sink);
-  for (int key = begin; key < padded; ++key) scores[key] = exponential(scores[key] - peak);
-
-  Vec whole_pages = splat(0);
-  int key = begin;
-  for (; key + kLanes <= cached; key += kLanes) whole_pages = add(whole_pages, load(scores + key));
-  float lanes[kLanes];
-  store(lanes, whole_pages);
-  for (; key < end; ++key)
-    lanes[unsigned(key < cached ? key : layout.positions[key + shift]) % kLanes] += scores[key];
-  return lane_sum(load(lanes)) + exponential(sink - peak);
+  for (int q = 0; q < tile.count; ++q, scores += kLanes) {
+    const int enter = call.layout.enters[tile.row(q)], position = call.layout.positions[tile.row(q)];
+    const int first = (call.anchored ? tile.cached : position + 1) - call.window, ahead = call.ahead;
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; ++i) {
+      const bool near = (at[i] >= first) & (at[i] - position < ahead);
+      scores[i] = near & (enters[i] <= enter) & (enter < exits[i]) ? scores[i] : -INFINITY;
+    }
+  }
 }
 
-template <class Element>
-inline void prefetch_page(const Element* page, int head_dim) {
-  for (int i = 0; i < head_dim * kLanes; i += 64 / sizeof(Element)) __builtin_prefetch(page + i);
+// Turns scores into softmax numerators, and gives each query's sum of them.
+// Hidden keys weigh exactly zero, and each key is added to the lane of its position, not its slot,
+// so a node in a tree gets the very sum that it would get as a plain row.
+__attribute__((noinline)) void weigh(const QueryTile& tile, float* scores, float* totals) {
+  const AttentionCall& call = tile.call;
+  const int count = tile.count, width = count * kLanes;
+  float peaks[kQueries * kLanes], sums[kQueries * kLanes];
+  std::fill_n(peaks, width, -INFINITY), std::fill_n(sums, width, 0.0f);
+  for (int key = tile.begin; key < tile.end; key += kLanes) {
+    float* page = scores + size_t(key) * count;
+    if (key + kLanes > tile.cached || key < tile.cached + tile.rows - call.window) mask_page(tile, key, page);
+    for (int i = 0; i < width; i += kLanes) store(peaks + i, max(load(peaks + i), load(page + i)));
+  }
+  for (int q = 0; q < count; ++q) {
+    const float sink = call.sinks ? call.sinks[tile.head(q)] : -INFINITY;
+    const float peak = std::max(lane_max(load(peaks + q * kLanes)), sink);
+    store(peaks + q * kLanes, splat(peak));
+    totals[q] = exponential(sink - peak);
+  }
+
+  int branch = tile.cached;  // The first key whose position is not its slot.
+  while (branch < tile.end && tile.position(branch) == branch) ++branch;
+  for (int key = tile.begin; key < tile.end; key += kLanes) {
+    float* page = scores + size_t(key) * count;
+    const int stop = std::min(key + kLanes, tile.end);
+    for (int i = 0; i < width; ++i) page[i] = bounded_exponential(page[i] - peaks[i]);
+    if (stop <= branch)
+      for (int i = 0; i < width; i += kLanes) store(sums + i, add(load(sums + i), load(page + i)));
+    else
+      for (int k = key; k < stop; ++k)
+        for (int i = 0, lane = tile.position(k) % kLanes; i < width; i += kLanes) sums[i + lane] += page[i + k - key];
+  }
+  for (int q = 0; q < count; ++q) totals[q] += lane_sum(load(sums + q * kLanes));
 }
 
 inline void apply_gate(const AttentionCall& call, int row, int head) {
@@ -91,68 +135,121 @@ inline void apply_gate(const AttentionCall& call, int row, int head) {
   }
 }
 
-// Multiplies a tile's scores, [queries, end], by one side's scales. Those of slots that were never
-// written may be anything, and so may their products, which nothing reads.
-inline void apply_scales(const Cache& cache, const int32_t* table, QueryTile tile, Side side,
-                         float unit, float* scores, int begin, int end) {
-  for (int key = begin; key < end; key += kLanes) {
-    const Vec scales = mul(load(page_scales(cache, table[key / kLanes], tile.kv_head, side)), splat(unit));
-    for (int q = 0; q < tile.count; ++q)
-      store(scores + q * end + key, mul(load(scores + q * end + key), scales));
+// Multiplies scores by one side's scales. Those of slots that were never written may be anything,
+// and so may their products, which nothing reads.
+inline void apply_scales(const QueryTile& tile, Side side, float unit, float* scores) {
+  for (int key = tile.begin; key < tile.end; key += kLanes) {
+    const float* scales = page_scales(tile.call.cache, tile.table[key / kLanes], tile.kv_head, side);
+    const Vec times = mul(load(scales), splat(unit));
+    float* page = scores + size_t(key) * tile.count;
+    for (int i = 0; i < tile.count * kLanes; i += kLanes) store(page + i, mul(load(page + i), times));
   }
 }
 
+// Running sums for some queries times as many columns of 16 as fill the registers.
 template <int Queries, class Element>
-void attend_tile(const AttentionCall& call, QueryTile tile) {
-  const Cache& cache = call.cache;
-  const Layout& layout = call.layout;
-  const int dim = cache.head_dim, group = call.heads / cache.kv_heads;
-  const int start = layout.starts[tile.segment], cached = layout.cached[tile.segment];
-  const int32_t* table = layout.tables + layout.table_starts[tile.segment];
-  const auto row_of = [&](int q) { return start + (tile.first + q) / group; };
-  const auto head_of = [&](int q) { return tile.kv_head * group + (tile.first + q) % group; };
-  const auto page_of = [&](const void* side, int key) {
-    return static_cast<const Element*>(side) + page_offset(cache, table[key / kLanes], tile.kv_head);
-  };
+struct Products {
+  static constexpr int kFit = kTileVecs / (Queries + 1), kColumns = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
+  Vec sums[kColumns][Queries];
 
-  const int last_row = call.causal ? row_of(Queries - 1) : layout.starts[tile.segment + 1] - 1;
-  const int begin = std::max(0, cached - call.window) / kLanes * kLanes;
-  const int end = cached + last_row - start + 1, stride = ceil_div(end, kLanes) * kLanes;
-  float* queries = scratch<float, AttentionCall>(size_t(Queries) * (dim + stride));
-  float* scores = queries + Queries * dim;
-
-  const float scale = 1 / std::sqrt(float(dim));
-  for (int q = 0; q < Queries; ++q) {
-    const float* query = call.projected + size_t(row_of(q)) * call.width + head_of(q) * dim;
-    for (int i = 0; i < dim; ++i) queries[q * dim + i] = query[i] * scale;
+  // sums[c][q] += x[q][k] * columns[c][k] for k in order. `x` is [Queries, 16].
+  void add(const float* x, const Element* const* columns, const Element* const* later, size_t stride, int depth) {
+#pragma GCC unroll 1
+    for (int k = 0; k < depth; ++k) {
+      Vec loaded[kColumns];
+      PACELINE_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        __builtin_prefetch(later[c] + k * stride);
+        loaded[c] = load(columns[c] + k * stride);
+      }
+      PACELINE_UNROLL
+      for (int q = 0; q < Queries; ++q) {
+        PACELINE_UNROLL
+        for (int c = 0; c < kColumns; ++c) sums[c][q] = fma(splat(x[q * kLanes + k]), loaded[c], sums[c][q]);
+      }
+    }
   }
 
-  Vec sums[Queries];
-  for (int key = begin; key < end; key += kLanes) {
-    if (key + kLanes < end) prefetch_page(page_of(cache.keys, key + kLanes), dim);
-    prefetch_page(page_of(cache.values, key), dim);
-    for (Vec& sum : sums) sum = splat(0);
-    multiply_panel<Queries>(sums, queries, dim, page_of(cache.keys, key), kLanes, dim);
-    for (int q = 0; q < Queries; ++q) store(scores + q * stride + key, sums[q]);
+  template <class Body>
+  void each(const Body& body) {
+    PACELINE_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      PACELINE_UNROLL
+      for (int q = 0; q < Queries; ++q) body(sums[c][q], (c * Queries + q) * kLanes);
+    }
+  }
+};
+
+// `queries` is [head_dim / 16, Queries, 16]. Each column is a page of keys.
+template <int Queries, class Element>
+__attribute__((noinline)) void score_keys(const QueryTile& tile, const float* queries, float* scores) {
+  constexpr int kColumns = Products<Queries, Element>::kColumns;
+  const Cache& cache = tile.call.cache;
+  for (int key = tile.begin; key < tile.end; key += kColumns * kLanes) {
+    const Element* pages[2 * kColumns];
+    for (int c = 0; c < 2 * kColumns; ++c) pages[c] = tile.page<Element>(cache.keys, key + c * kLanes);
+    Products<Queries, Element> products;
+    products.each([](Vec& sum, int) { sum = splat(0); });
+    for (int i = 0; i < cache.head_dim; i += kLanes) {
+      products.add(queries + i * Queries, pages, pages + kColumns, kLanes, kLanes);
+      for (const Element*& page : pages) page += kLanes * kLanes;
+    }
+    products.each([&](Vec& sum, int at) { store(scores + size_t(key) * Queries + at, sum); });
+  }
+}
+
+// Adds to `mixed`, which is laid out as the queries are. Each column is 16 of a value's elements.
+template <int Queries, class Element>
+__attribute__((noinline)) void mix_values(const QueryTile& tile, const float* weights, float* mixed) {
+  constexpr int kColumns = Products<Queries, Element>::kColumns;
+  constexpr int kRun = 8 * kLanes;  // Keys whose values and weights stay in cache while the columns pass.
+  const Cache& cache = tile.call.cache;
+  const int dim = cache.head_dim;
+  for (int run = tile.begin; run < tile.end; run += kRun)
+    for (int i = 0; i < dim; i += kColumns * kLanes) {
+      Products<Queries, Element> products;
+      products.each([&](Vec& sum, int at) { sum = load(mixed + i * Queries + at); });
+      for (int key = run; key < std::min(run + kRun, tile.end); key += kLanes) {
+        const Element *columns[kColumns], *later[kColumns];
+        for (int c = 0; c < kColumns; ++c) {
+          const int offset = std::min(i + c * kLanes, dim - kLanes);
+          columns[c] = tile.page<Element>(cache.values, key) + offset;
+          later[c] = tile.page<Element>(cache.values, key + kRun) + offset;
+        }
+        products.add(weights + size_t(key) * Queries, columns, later, dim, std::min(kLanes, tile.end - key));
+      }
+      products.each([&](Vec& sum, int at) { store(mixed + i * Queries + at, sum); });
+    }
+}
+
+template <class Element>
+void attend_tile(const QueryTile& tile) {
+  const AttentionCall& call = tile.call;
+  const int dim = call.cache.head_dim, count = tile.count;
+  const int spare = 4 * kLanes;  // For the columns that run past the end.
+  float* queries = scratch<float, AttentionCall>(size_t(count) * (2 * (dim + spare) + tile.end));
+  float *mixed = queries + count * dim, *scores = mixed + count * (dim + spare);
+
+  const Vec scale = splat(1 / std::sqrt(float(dim)));
+  for (int q = 0; q < count; ++q) {
+    const float* query = call.projected + size_t(tile.row(q)) * call.width + tile.head(q) * dim;
+    for (int i = 0; i < dim; i += kLanes) store(queries + i * count + q * kLanes, mul(load(query + i), scale));
   }
 
-  float totals[Queries];
-  if (kScaled<Element>) apply_scales(cache, table, tile, kKeys, kUnit<Element>, scores, begin, stride);
-  for (int q = 0; q < Queries; ++q)
-    totals[q] = weigh(call, tile.segment, row_of(q), head_of(q), scores + q * stride, begin, end);
-  if (kScaled<Element>) apply_scales(cache, table, tile, kValues, kUnit<Element>, scores, begin, stride);
+  float totals[kQueries];
+  with_rows<kQueries>(count, [&](auto height) { score_keys<height(), Element>(tile, queries, scores); });
+  if (kScaled<Element>) apply_scales(tile, kKeys, kUnit<Element>, scores);
+  weigh(tile, scores, totals);
+  if (kScaled<Element>) apply_scales(tile, kValues, kUnit<Element>, scores);
+  std::fill(mixed, scores, 0.0f);
+  with_rows<kQueries>(count, [&](auto height) { mix_values<height(), Element>(tile, scores, mixed); });
 
-  for (int i = 0; i < dim; i += kLanes) {
-    for (Vec& sum : sums) sum = splat(0);
-    for (int key = begin; key < end; key += kLanes)
-      multiply_panel<Queries>(sums, scores + key, stride, page_of(cache.values, key) + i, dim,
-                              std::min(kLanes, end - key));
-    for (int q = 0; q < Queries; ++q)
-      store(call.out + (size_t(row_of(q)) * call.heads + head_of(q)) * dim + i,
-            mul(sums[q], splat(1 / totals[q])));
+  for (int q = 0; q < count; ++q) {
+    float* out = call.out + (size_t(tile.row(q)) * call.heads + tile.head(q)) * dim;
+    for (int i = 0; i < dim; i += kLanes)
+      store(out + i, mul(load(mixed + i * count + q * kLanes), splat(1 / totals[q])));
+    if (call.gate != Gate::kNone) apply_gate(call, tile.row(q), tile.head(q));
   }
-  if (call.gate != Gate::kNone)
-    for (int q = 0; q < Queries; ++q) apply_gate(call, row_of(q), head_of(q));
 }
 
 void attend(const AttentionCall& call) {
@@ -162,15 +259,11 @@ void attend(const AttentionCall& call) {
     const int rows = layout.starts[segment + 1] - layout.starts[segment];
     const int queries = rows * (call.heads / call.cache.kv_heads);
     for (int kv_head = 0; kv_head < call.cache.kv_heads; ++kv_head)
-      for (int first = 0; first < queries; first += kTileRows)
-        tiles.push_back({segment, kv_head, first, std::min(kTileRows, queries - first)});
+      for (int first = 0; first < queries; first += kQueries)
+        tiles.emplace_back(call, segment, kv_head, first, std::min(kQueries, queries - first));
   }
   with_element(call.cache, [&](auto element) {
-    parallel_for(int(tiles.size()), [&](int item) {
-      with_rows(tiles[item].count, [&](auto queries) {
-        attend_tile<queries(), decltype(element)>(call, tiles[item]);
-      });
-    });
+    parallel_for(int(tiles.size()), [&](int item) { attend_tile<decltype(element)>(tiles[item]); });
   });
 }
 

@@ -14,6 +14,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileRows = 6;  // Twelve of the sixteen registers hold sums.
+constexpr int kTileVecs = 7;
 constexpr int kUnrolledPairs = 16;
 
 struct Vec { __m256 low, high; };
@@ -37,6 +38,7 @@ inline Half to_half(float x) { return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)};
 inline Vec add(Vec a, Vec b) { return {_mm256_add_ps(a.low, b.low), _mm256_add_ps(a.high, b.high)}; }
 inline Vec mul(Vec a, Vec b) { return {_mm256_mul_ps(a.low, b.low), _mm256_mul_ps(a.high, b.high)}; }
 inline Vec max(Vec a, Vec b) { return {_mm256_max_ps(a.low, b.low), _mm256_max_ps(a.high, b.high)}; }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline Vec fma(Vec a, Vec b, Vec c) {
   return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }

@@ -1,6 +1,7 @@
 // The primitives on AVX-512, given `multiply_add`. portable.cpp says what each means.
 
 constexpr int kTileRows = 16;
+constexpr int kTileVecs = 28;
 constexpr int kUnrolledPairs = 16;
 
 using Vec = __m512;
@@ -21,6 +22,7 @@ inline Half to_half(float x) { return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)};
 inline Vec add(Vec a, Vec b) { return _mm512_add_ps(a, b); }
 inline Vec mul(Vec a, Vec b) { return _mm512_mul_ps(a, b); }
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load256(from)); }

@@ -5,6 +5,7 @@ namespace paceline {
 namespace {
 
 constexpr int kTileRows = 4;  // Rows that share each load of a weight.
+constexpr int kTileVecs = 2;  // Those that a tile may keep in registers.
 constexpr int kUnrolledPairs = 1;  // More takes minutes to compile.
 
 struct Vec { float lane[kLanes]; };
@@ -46,6 +47,7 @@ inline void store(float* to, Vec x) { std::memcpy(to, x.lane, sizeof x.lane); }
 inline Vec add(Vec a, Vec b) { return each([&](int i) { return a.lane[i] + b.lane[i]; }); }
 inline Vec mul(Vec a, Vec b) { return each([&](int i) { return a.lane[i] * b.lane[i]; }); }
 inline Vec max(Vec a, Vec b) { return each([&](int i) { return std::max(a.lane[i], b.lane[i]); }); }
+inline float fma(float a, float b, float c) { return a * b + c; }
 inline Vec fma(Vec a, Vec b, Vec c) { return add(mul(a, b), c); }
 
 inline Pairs load_pairs(const int8_t* from) {

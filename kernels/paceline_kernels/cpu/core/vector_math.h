@@ -14,16 +14,18 @@ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // Adding this pushes a float's fraction out, leaving the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-inline float exponential(float x) {
-  const float clamped = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
-  const float shifted = clamped * 1.44269504f + kRounder, n = shifted - kRounder;
-  const float r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts.
+// For x up to 88.
+inline float bounded_exponential(float x) {
+  const float shifted = fma(x, 1.44269504f, kRounder), n = shifted - kRounder;
+  const float r = fma(n, 2.12194440e-4f, fma(n, -0.693359375f, x));  // ln 2, in two parts.
   float series = 1.0f / 720;
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  PACELINE_UNROLL
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, r, term);
   // Exactly zero well above the subnormal range, where products with the result would be slow.
-  return x < -60.0f ? 0.0f : series * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
+  return x < -60.0f ? 0.0f : bit_cast<float>(bit_cast<uint32_t>(series) + (bit_cast<uint32_t>(shifted) << 23));
 }
 
+inline float exponential(float x) { return bounded_exponential(std::min(x, 88.0f)); }
 inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 inline float silu(float x) { return x / (1 + exponential(-x)); }
 // The tanh form, since 1 + tanh(u) is twice the sigmoid of 2u.
@@ -40,21 +42,18 @@ inline float logarithm(float x) {
   return series * s + float(exponent) * 0.693147181f;
 }
 
-inline float lane_sum(Vec x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  for (int half = kLanes / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  return lanes[0];
+// Combines the two halves of the lanes, again and again.
+template <class Combine>
+inline float fold(Vec x, const Combine& combine) {
+  typedef float Quarter __attribute__((vector_size(kLanes)));
+  Quarter quarters[4];
+  store(reinterpret_cast<float*>(quarters), x);
+  const Quarter rest = combine(combine(quarters[0], quarters[2]), combine(quarters[1], quarters[3]));
+  return combine(combine(rest[0], rest[2]), combine(rest[1], rest[3]));
 }
 
-inline float lane_max(Vec x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  for (int half = kLanes / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) lanes[i] = std::max(lanes[i], lanes[i + half]);
-  return lanes[0];
-}
+inline float lane_sum(Vec x) { return fold(x, [](auto a, auto b) { return a + b; }); }
+inline float lane_max(Vec x) { return fold(x, [](auto a, auto b) { return a < b ? b : a; }); }
 
 inline float largest(const float* x, int count) {
   Vec best = splat(-INFINITY);
@@ -80,7 +79,7 @@ void rms_norm(const float* x, float* out, int rows, int width, Norm norm) {
     normalise(x + row * width, out + row * width, width, norm);
 }
 
-// sums[r] += x[r][k] * panel[k] for k in order: the inner loop of float matmul and of attention.
+// sums[r] += x[r][k] * panel[k] for k in order.
 template <int Rows, class Element>
 inline void multiply_panel(Vec* sums, const float* x, size_t x_stride, const Element* panel,
                            size_t panel_stride, int depth) {
@@ -109,7 +108,9 @@ inline void with_element(Format format, const Body& body) {
 // Memory that stays with the calling thread, valid until it next asks with the same Use.
 template <class Element, class Use>
 Element* scratch(size_t count) {
-  thread_local std::vector<Element> buffer;
-  if (buffer.size() < count) buffer.resize(count);
-  return buffer.data();
+  struct alignas(64) Line { char bytes[64]; };  // So that no load straddles two.
+  thread_local std::vector<Line> buffer;
+  const size_t lines = count * sizeof(Element) / sizeof(Line) + 1;
+  if (buffer.size() < lines) buffer.resize(lines);
+  return reinterpret_cast<Element*>(buffer.data());
 }
