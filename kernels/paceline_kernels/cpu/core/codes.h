@@ -138,6 +138,7 @@ __attribute__((noinline)) void expand(const Decoded& block, int group, float* ou
 template <class Codes, class Scales>
 struct Coded {
   static constexpr int kGroup = Scales::kGroup, kGroups = kBlock / kGroup;
+  static constexpr bool kOffset = true;
   const uint32_t* lanes;
   Scales scales;
   unsigned index = 0;
@@ -148,6 +149,27 @@ struct Coded {
 
   Pairs pair(int p) const { return Codes::pair(lanes + size_t(index) * Codes::kBits * kLanes, p); }
   Scale of(int g) const { return scales.of(index * kGroups + g); }
+};
+
+template <class Block>
+inline Scale scale_of(const Block& group) {
+  if constexpr (Block::kOffset) return {group.scale, group.offset};
+  return {group.scale, splat(0)};
+}
+
+// And of a panel in one of the formats of blocks.h.
+template <class Block>
+struct Stored {
+  static constexpr int kGroup = Block::kGroup, kGroups = kBlock / kGroup;
+  static constexpr bool kOffset = Block::kOffset;
+  const Word* words;
+  unsigned index = 0;
+
+  Stored(const uint8_t* panel, unsigned, int) : words(reinterpret_cast<const Word*>(panel)) {}
+
+  Block group(unsigned g) const { return {words + g / Block::kGroups * Block::kWords, int(g % Block::kGroups)}; }
+  Pairs pair(int p) const { return group(index * kGroups + 2 * p / kGroup).codes(p % (kGroup / 2)); }
+  Scale of(int g) const { return scale_of(group(index * kGroups + g)); }
 };
 
 template <class Block>

@@ -5,6 +5,11 @@
 // rounded to 16 bits: without VNNI that multiplies as fast as 8 bits would, and loses next to nothing.
 
 constexpr int kBandRows = 96;  // Rows whose activations stay in cache while the weights pass.
+constexpr int kPanelSums = kBandRows * kLanes;
+// From this many rows, as in a prompt, it pays to decode weights once for the band, and to multiply
+// each activation by as many panels as the registers allow.
+constexpr int kManyRows = 24;
+constexpr int kPanels = kTileVecs >= 18 ? 2 : 1;
 
 struct InputBlock {
   int16_t values[kBlock];
@@ -22,6 +27,14 @@ inline void quantise(const float* x, InputBlock& block) {
   block.scale = peak / 32767;
   block.minus_sum = -(first + second) * block.scale;
   block.minus_half_sums[0] = -first * block.scale, block.minus_half_sums[1] = -second * block.scale;
+}
+
+// The one way that a group's integer products join a row's sums, whichever kernel found them.
+template <int Group, bool Offset>
+inline Vec add_group(Vec sums, Ints dots, Scale of, const InputBlock& input, int group) {
+  sums = fma(to_floats(dots), mul(of.scale, splat(input.scale)), sums);
+  if constexpr (!Offset) return sums;
+  return fma(of.offset, splat(Group == kBlock ? input.minus_sum : input.minus_half_sums[group]), sums);
 }
 
 struct Span {
@@ -75,8 +88,7 @@ struct QuantisedPanel {
       }
       PACELINE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        sums[r] = fma(to_floats(dots[r]), mul(group.scale, splat(inputs[r].scale)), sums[r]);
-        if constexpr (Block::kOffset) sums[r] = fma(group.offset, splat(inputs[r].minus_sum), sums[r]);
+        sums[r] = add_group<Block::kGroup, Block::kOffset>(sums[r], dots[r], scale_of(group), inputs[r], 0);
       }
     }
     for (int r = 0; r < Rows; ++r) store(out + r * kLanes, sums[r]);
@@ -85,7 +97,7 @@ struct QuantisedPanel {
 
 template <class Element>
 struct FloatPanel {
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = std::min(kTileRows, 8);  // Each has its own address to keep in a register.
   const Element* weights;  // [inputs, 16]
 
   static int steps(int inputs) { return ceil_div(inputs, kLanes); }
@@ -145,58 +157,80 @@ __attribute__((noinline)) void multiply_tiles(Panel panel, Band band, Span next,
   }
 }
 
-// Adds a block of codes, times some rows, to their sums.
-template <int Rows, int Group, class Codes>
-inline void add_block(const Codes& block, const InputBlock* inputs, float* sums) {
+// Adds a block from each of some panels, times some rows, to their sums: [Panels, kBandRows, 16].
+template <int Rows, int Panels, int Group, bool Offset, class Codes>
+inline void add_block(const Codes* blocks, const InputBlock* inputs, float* sums) {
   PACELINE_UNROLL
   for (int g = 0; g < kBlock / Group; ++g) {
-    Ints dots[Rows] = {};
+    Ints dots[Panels][Rows] = {};
 #pragma GCC unroll kUnrolledPairs
     for (int p = g * Group / 2; p < (g + 1) * Group / 2; ++p) {
-      const Pairs column = block.pair(p);
+      Pairs columns[Panels];
       PACELINE_UNROLL
-      for (int r = 0; r < Rows; ++r) dots[r] = dot_pairs(dots[r], column, inputs[r].values + 2 * p);
+      for (int c = 0; c < Panels; ++c) columns[c] = blocks[c].pair(p);
+      PACELINE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        PACELINE_UNROLL
+        for (int c = 0; c < Panels; ++c) dots[c][r] = dot_pairs(dots[c][r], columns[c], inputs[r].values + 2 * p);
+      }
     }
-    const Scale of = block.of(g);
     PACELINE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const float minus_sum = Group == kBlock ? inputs[r].minus_sum : inputs[r].minus_half_sums[g];
-      const Vec product = mul(to_floats(dots[r]), mul(of.scale, splat(inputs[r].scale)));
-      float* sum = sums + r * kLanes;
-      store(sum, add(load(sum), fma(of.offset, splat(minus_sum), product)));
+    for (int c = 0; c < Panels; ++c) {
+      const Scale of = blocks[c].of(g);
+      PACELINE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        float* sum = sums + c * kPanelSums + r * kLanes;
+        store(sum, add_group<Group, Offset>(load(sum), dots[c][r], of, inputs[r], g));
+      }
     }
   }
 }
 
-template <int Group>
-__attribute__((noinline)) void add_decoded(const Decoded& block, const InputBlock* inputs, int rows,
-                                           float* sums) {
-  constexpr int kRows = 4;
-  for (int r = 0; r < rows; r += kRows)
+template <int Panels, int Group, bool Offset>
+__attribute__((noinline, flatten)) void add_decoded(const Decoded* blocks, const InputBlock* inputs, int rows,
+                                                    const InputBlock* later, float* sums) {
+  constexpr int kRows = 4 * Panels;
+  for (int r = 0; r < rows; r += kRows) {
+    asm volatile("" ::: "memory");  // Or the compiler copies the blocks to the stack first.
+    for (size_t i = 0; i < kRows * sizeof *later; i += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(later + r) + i);
     with_rows<kRows>(std::min(kRows, rows - r), [&](auto height) {
-      add_block<height(), Group>(block, inputs + r, sums + r * kLanes);
+      add_block<height(), Panels, Group, Offset>(blocks, inputs + r, sums + r * kLanes);
     });
+  }
 }
 
-// One row multiplies codes as they are decoded. More rows share a decoded block, through code that
-// all the formats have in common. The arithmetic is the same.
+// Rows share decoded blocks, through code that all the formats have in common.
+template <int Panels, class Block>
+__attribute__((noinline)) void multiply_decoded(const Matrix& matrix, size_t panel, Band band, float* out) {
+  const unsigned blocks = band.inputs / kBlock;
+  Prefetcher ahead({matrix.panel(panel + Panels), int(Panels * matrix.panel_bytes)}, blocks);
+  Decoded decoded[Panels];
+  for (int c = 0; c < Panels; ++c) std::fill_n(out + c * kPanelSums, band.rows * kLanes, 0.0f);
+  for (unsigned b = 0; b < blocks; ++b) {
+    ahead.step();
+#pragma GCC unroll 1
+    for (int c = 0; c < Panels; ++c) {
+      Block block(matrix.panel(panel + c), band.inputs, matrix.block_bits());
+      block.index = b;
+      decode(block, decoded[c]);
+    }
+    const InputBlock* inputs = band.rounded + size_t(b) * band.stride;
+    add_decoded<Panels, Block::kGroup, Block::kOffset>(decoded, inputs, band.rows, inputs + band.stride, out);
+  }
+}
+
+// One row multiplies codes as they are decoded.
 template <class Block>
 __attribute__((noinline)) void multiply_codes(Block block, Band band, Span next, float* out) {
   const unsigned blocks = band.inputs / kBlock;
   Prefetcher ahead(next, blocks);
-  Decoded decoded;
-  std::fill_n(out, band.rows * kLanes, 0.0f);
-  for (unsigned b = 0; b < blocks; ++b) {
-    const InputBlock* inputs = band.rounded + size_t(b) * band.stride;
-    block.index = b;
+  float sum[kLanes] = {};
+  for (; block.index < blocks; ++block.index) {
     ahead.step();
-    if (band.rows == 1) {
-      add_block<1, Block::kGroup>(block, inputs, out);
-    } else {
-      decode(block, decoded);
-      add_decoded<Block::kGroup>(decoded, inputs, band.rows, out);
-    }
+    add_block<1, 1, Block::kGroup, true>(&block, band.rounded + size_t(block.index) * band.stride, sum);
   }
+  store(out, load(sum));
 }
 
 // A panel's weights as floats, [inputs, 16], until this thread next asks for some.
@@ -237,8 +271,25 @@ inline void multiply(const Matrix& matrix, size_t panel, const Band& band, float
     using Block = std::remove_pointer_t<decltype(type)>;
     multiply_tiles(QuantisedPanel<Block>{static_cast<const Word*>(at)}, band, next, out);
   });
-  with_codes(matrix, panel, band.inputs, [&](auto block) { multiply_codes(block, band, next, out); });
+  with_codes(matrix, panel, band.inputs, [&](auto block) {
+    if (band.rows == 1) return multiply_codes(block, band, next, out);
+    multiply_decoded<1, decltype(block)>(matrix, panel, band, out);
+  });
   if (matrix.format == Format::kFp8) multiply_tiles(Fp8Panel{{matrix, panel, unsigned(band.inputs)}}, band, next, out);
+}
+
+// `out` is [count, kBandRows, 16].
+inline void multiply_panels(const Matrix& matrix, size_t panel, int count, const Band& band, float* out) {
+  if (count == kPanels && band.rows >= kManyRows && band.rounded && is_integer(matrix.format)) {
+    with_block(matrix.format, [&](auto* type) {
+      multiply_decoded<kPanels, Stored<std::remove_pointer_t<decltype(type)>>>(matrix, panel, band, out);
+    });
+    with_codes(matrix, panel, band.inputs, [&](auto block) {
+      multiply_decoded<kPanels, decltype(block)>(matrix, panel, band, out);
+    });
+  } else {
+    for (int c = 0; c < count; ++c) multiply(matrix, panel + c, band, out + c * kPanelSums);
+  }
 }
 
 // For an embedding that is also the head.
@@ -289,42 +340,48 @@ inline void activate(Activation activation, float* gates, const float* up, int c
 void linear(const LinearCall& call) {
   const Band all = prepare(call);
   const int bands = ceil_div(call.rows, kBandRows);
-  int panels = 0, outputs = 0;
+  const int span = (call.rows >= kManyRows ? kPanels : 1) * kLanes;  // The outputs of one item of work.
+  int spans = 0, outputs = 0;
   for (int i = 0; i < (call.gated() ? 1 : call.count); ++i)
-    panels += ceil_div(call.weights[i].outputs, kLanes), outputs += call.weights[i].outputs;
+    spans += ceil_div(call.weights[i].outputs, span), outputs += call.weights[i].outputs;
 
-  parallel_for(bands * panels, [&](int item) {
-    const int first_row = call.rows * (item / panels) / bands;
+  parallel_for(bands * spans, [&](int item) {
+    const int first_row = call.rows * (item / spans) / bands;
     Band band = all;
-    band.rows = call.rows * (item / panels + 1) / bands - first_row;
+    band.rows = call.rows * (item / spans + 1) / bands - first_row;
     band.x += size_t(first_row) * call.inputs;
     if (band.rounded) band.rounded += first_row;
     const Matrix* matrix = call.weights;
-    int panel = item % panels, column = 0;
-    for (; panel * kLanes >= matrix->outputs; ++matrix)
-      panel -= ceil_div(matrix->outputs, kLanes), column += matrix->outputs;
+    int first = item % spans * span, column = 0;
+    for (; first >= matrix->outputs; ++matrix)
+      first -= ceil_div(matrix->outputs, span) * span, column += matrix->outputs;
 
-    float result[kBandRows * kLanes], up[kBandRows * kLanes];
-    const int width = std::min<int>(kLanes, matrix->outputs - panel * kLanes);
-    const size_t columns = call.gated() ? 2 * outputs : outputs;
-    const auto add_biases = [&](float* sums, int first) {
-      if (call.bias) add_bias(sums, band.rows, call.bias + first, 0, width);
-      if (call.shifts) add_bias(sums, band.rows, call.shifts + first_row * columns + first, columns, width);
-    };
-    multiply(*matrix, panel, band, result);
-    add_biases(result, column + panel * kLanes);
-    if (call.gated()) {
-      multiply(matrix[1], panel, band, up);
-      add_biases(up, outputs + panel * kLanes);
-      activate(call.activation, result, up, band.rows * kLanes);
-    }
-    for (int r = 0; r < band.rows; ++r) {
-      float* out = call.out + size_t(first_row + r) * outputs + column + panel * kLanes;
-      const float* sums = result + r * kLanes;
-      if (width == kLanes)
-        store(out, call.accumulate ? add(load(out), load(sums)) : load(sums));
-      else
-        for (int i = 0; i < width; ++i) out[i] = call.accumulate ? out[i] + sums[i] : sums[i];
+    alignas(64) float results[kPanels * kPanelSums], ups[kPanels * kPanelSums];
+    const int panels = ceil_div(std::min<int>(span, matrix->outputs - first), kLanes);
+    multiply_panels(*matrix, first / kLanes, panels, band, results);
+    if (call.gated()) multiply_panels(matrix[1], first / kLanes, panels, band, ups);
+
+    for (int c = 0; c < panels; ++c, first += kLanes) {
+      float *result = results + c * kPanelSums, *up = ups + c * kPanelSums;
+      const int width = std::min<int>(kLanes, matrix->outputs - first);
+      const size_t columns = call.gated() ? 2 * outputs : outputs;
+      const auto add_biases = [&](float* sums, int at) {
+        if (call.bias) add_bias(sums, band.rows, call.bias + at, 0, width);
+        if (call.shifts) add_bias(sums, band.rows, call.shifts + first_row * columns + at, columns, width);
+      };
+      add_biases(result, column + first);
+      if (call.gated()) {
+        add_biases(up, outputs + first);
+        activate(call.activation, result, up, band.rows * kLanes);
+      }
+      for (int r = 0; r < band.rows; ++r) {
+        float* out = call.out + size_t(first_row + r) * outputs + column + first;
+        const float* sums = result + r * kLanes;
+        if (width == kLanes)
+          store(out, call.accumulate ? add(load(out), load(sums)) : load(sums));
+        else
+          for (int i = 0; i < width; ++i) out[i] = call.accumulate ? out[i] + sums[i] : sums[i];
+      }
     }
   });
 }
