@@ -1,14 +1,16 @@
 """GGUF files in Paceline and in llama.cpp, on the CPU: perplexity, memory and decoding speed.
 
-It needs the llama-cpp-python package. Both engines run in this process, on the same token ids.
+It needs the llama-cpp-python package. Both engines get the same token ids.
 """
 
 import argparse
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +25,21 @@ from tools.perplexity import scores
 from tools.tables import print_table
 
 _WINDOW = 512
+_CONTEXT = 2 * _WINDOW
 _PROMPT = [504]  # One token, so that a whole reply's time is decoding.
 _STEPS = 32
+
+
+@lru_cache(maxsize=1)
+def open_llama(path: Path, threads: int, logits_all: bool = False) -> Llama:
+    return Llama(
+        str(path),
+        n_ctx=_CONTEXT,
+        n_threads=threads,
+        n_threads_batch=threads,
+        logits_all=logits_all,
+        verbose=False,
+    )
 
 
 def perplexities(ours: LLM, theirs: Llama, text: bytes, windows: int) -> list[str]:
@@ -45,28 +60,32 @@ def perplexities(ours: LLM, theirs: Llama, text: bytes, windows: int) -> list[st
     return [f"{first:.3f}", f"{second:.3f}", f"{first / second - 1:+.2%}"]
 
 
-def speeds(ours: LLM, theirs: Llama, turns: int) -> list[str]:
-    """Medians of turns. Paceline runs its whole engine, and llama.cpp a bare greedy loop."""
+def our_speed(ours: LLM) -> float:
+    """Through the whole engine."""
+    start = time.perf_counter()
+    ours.generate(_PROMPT, SamplingParams(max_tokens=_STEPS, temperature=0, ignore_eos=True))
+    return _STEPS / (time.perf_counter() - start)
 
-    def ours_decodes() -> None:
-        ours.generate(_PROMPT, SamplingParams(max_tokens=_STEPS, temperature=0, ignore_eos=True))
 
-    def theirs_decodes() -> None:
-        theirs.reset()
-        tokens = _PROMPT
-        for _ in range(_STEPS):
-            theirs.eval(tokens)
-            logits = llama_get_logits_ith(theirs.ctx, -1)
-            tokens = [int(np.ctypeslib.as_array(logits, (theirs.n_vocab(),)).argmax())]
+def their_speed(path: Path, threads: int) -> float:
+    """In a bare greedy loop."""
+    theirs, tokens = open_llama(path, threads), _PROMPT
+    theirs.reset()
+    start = time.perf_counter()
+    for _ in range(_STEPS):
+        theirs.eval(tokens)
+        logits = llama_get_logits_ith(theirs.ctx, -1)
+        tokens = [int(np.ctypeslib.as_array(logits, (theirs.n_vocab(),)).argmax())]
+    return _STEPS / (time.perf_counter() - start)
 
-    rates: Sequence[list[float]] = [], []
-    for _ in range(1 + turns):
-        for decode, its in zip((ours_decodes, theirs_decodes), rates, strict=True):
-            time.sleep(0.1)  # Until the other's threads stop spinning.
-            start = time.perf_counter()
-            decode()
-            its.append(_STEPS / (time.perf_counter() - start))
-    first, second = (its[1:] for its in rates)  # The first turn warms up.
+
+def speeds(ours: Callable[[], float], theirs: Callable[[], float], turns: int) -> list[str]:
+    """Medians of turns, after one that warms up."""
+    rates = []
+    for speed in (ours, theirs) * (1 + turns):
+        time.sleep(0.1)  # Until the other's threads stop spinning.
+        rates.append(speed())
+    first, second = rates[2::2], rates[3::2]
     ratios = np.divide(first, second)
     spread = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
     return [f"{np.median(first):.1f}", f"{np.median(second):.1f}", spread]
@@ -86,22 +105,21 @@ def main() -> None:
     add("--turns", type=int, default=7, help=f"of {_STEPS} tokens for each engine")
     add("--threads", type=int, default=2)
     options, rows = parser.parse_args(), []
-    threads, length = options.threads, 2 * _WINDOW
+    threads = options.threads
+    # llama.cpp is timed in a process of its own, where it does not share OpenMP with torch.
+    apart = ProcessPoolExecutor(1, get_context("spawn"))
+
+    def timed_apart(path: Path) -> float:
+        return apart.submit(their_speed, path, threads).result()
+
     for path in options.files:
-        theirs = Llama(
-            str(path),
-            n_ctx=length,
-            n_threads=threads,
-            n_threads_batch=threads,
-            logits_all=bool(options.text),
-            verbose=False,
-        )
-        ours = LLM(str(path), drafter="none", cpu_threads=threads, max_model_len=length)
-        with ours, closing(theirs):
+        with LLM(str(path), drafter="none", cpu_threads=threads, max_model_len=_CONTEXT) as ours:
             if options.text:
+                theirs = open_llama(path, threads, logits_all=True)
                 figures = perplexities(ours, theirs, options.text.read_bytes(), options.windows)
             else:
-                figures = speeds(ours, theirs, options.turns)
+                engines = partial(our_speed, ours), partial(timed_apart, path)
+                figures = speeds(*engines, options.turns)
         rows.append([path.stem, *memory(path, threads), *figures])
         print(*rows[-1], flush=True)
     title, last = ("Perplexity", "Difference") if options.text else ("Tokens/s", "Ratio")
