@@ -127,7 +127,7 @@ def attend_kernel(
     before, table = tl.load(cached + segment), tables + tl.load(table_starts + segment)
     cache = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, table
     if scales is not None:
-        cache += (scales + 2 * kv_head,)
+        cache += (scales + 2 * kv_head,)  # type: ignore[assignment]
 
     pair, dim = first_pair + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
     node, head = tl.minimum(pair // GROUP, length - 1), kv_head * GROUP + pair % GROUP
