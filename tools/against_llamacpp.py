@@ -43,7 +43,10 @@ def open_llama(path: Path, threads: int, logits_all: bool = False) -> Llama:
 
 
 def perplexities(ours: LLM, theirs: Llama, text: bytes, windows: int) -> list[str]:
-    """Of every token but the first, in windows that each start without context."""
+    """Of every token but the first, in windows that each start without context.
+
+    The difference comes with its standard error over tokens.
+    """
     tokens = theirs.tokenize(text, add_bos=False)
     if len(tokens) < windows * _WINDOW:
         raise SystemExit(f"the text has {len(tokens)} tokens, and not {windows * _WINDOW}")
@@ -57,7 +60,8 @@ def perplexities(ours: LLM, theirs: Llama, text: bytes, windows: int) -> list[st
         log_probs = torch.from_numpy(theirs.scores[: _WINDOW - 1]).log_softmax(1)
         their_scores += log_probs[range(_WINDOW - 1), window[1:]].tolist()
     first, second = (math.exp(-statistics.fmean(each)) for each in (our_scores, their_scores))
-    return [f"{first:.3f}", f"{second:.3f}", f"{first / second - 1:+.2%}"]
+    error = np.subtract(our_scores, their_scores).std() / math.sqrt(len(our_scores))
+    return [f"{first:.3f}", f"{second:.3f}", f"{first / second - 1:+.2%} ± {error:.2%}"]
 
 
 def our_speed(ours: LLM) -> float:
