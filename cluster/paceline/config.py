@@ -292,6 +292,12 @@ class Settings(BaseModel):
         description="The number of open streams at which autoscaling counts an ingress replica as "
         "full.",
     )
+    link_features: Literal["auto", "taps", "projected", "q8_0"] = Field(
+        "auto",
+        description="What a target stores and sends to a split drafter: its hidden states, their "
+        "projection by the drafter, or that in 8 bits. auto is q8_0 where it can be on GPUs, "
+        "unless dtype is float32, and otherwise taps.",
+    )
     drafter_utilization: float = Field(
         0.8,
         gt=0,
@@ -448,8 +454,13 @@ class Settings(BaseModel):
     @property
     def may_colocate(self) -> bool:
         """Whether the placement is left open, and no setting is about drafter replicas."""
-        names = (*_DRAFTER_POOL, "drafter_utilization", "placement")
+        names = (*_DRAFTER_POOL, "drafter_utilization", "link_features", "placement")
         return all(getattr(self, name) == Settings.model_fields[name].default for name in names)
+
+    @property
+    def thin_link(self) -> bool:
+        """Whether targets apply the drafter's projection. `placed` decides `auto`."""
+        return self.link_features in ("projected", "q8_0")
 
     @property
     def drafter_replicas(self) -> int:

@@ -1,6 +1,7 @@
 """What a round asks of the host: which graphs it replays, when it waits, and what it copies."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,15 +9,20 @@ import torch
 from paceline_kernels.graphs import Graphs
 from paceline_kernels.layout import pages_for
 from paceline_kernels.transfers import Download
+from paceline_workers.checkpoints.drafters import open_drafter
 from paceline_workers.drafter.block.device import DeviceDrafter
+from paceline_workers.drafter.block.host import BlockDrafter
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, DraftRequest, Update
+from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Plan, Request, Sampling
 from paceline_workers.target import device_verifier, peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.features import Encoder
+from paceline_workers.target.verifier import Verifier
 from tests import support
 from tests.gpu.device import triton
 from tests.support import DSPARK, GREEDY, PROMPT, block_drafter, rounds_of, run, tokens_of
@@ -82,6 +88,22 @@ def test_a_chain_and_its_features_stay_on_the_device(events):
         support.target_engine(), request, support.chain(3), LocalLink(support.drafter_engine())
     )
     assert (tokens_of(commits), rounds_of(commits)) == (tokens_of(host[:3]), rounds_of(host[:3]))
+
+
+def test_a_thin_link_drafts_as_it_does_on_the_host(events):
+    target = support.tiny_target()
+    projection, rest = open_drafter(DSPARK, target.config).cut_after_projection()
+
+    def rounds(on, verifier, drafter):
+        model = TargetModel(target, on, 512, 64, (1, 3, 4))
+        engine = TargetEngine(verifier(model), 64, encoder=Encoder(projection, on, quantized=True))
+        link = LocalLink(DrafterEngine(drafter(DFlashModel(rest, target, on, 512, 64))))
+        link.local = False
+        return rounds_of(run(engine, Request("a", PROMPT, 3), support.chain(1), link))
+
+    graphed = (partial(each, graphs=True) for each in (DeviceVerifier, DeviceDrafter))
+    assert rounds(triton(), *graphed) == rounds(support.backend(), Verifier, BlockDrafter)
+    assert "store_loaded" in events
 
 
 def test_a_long_match_needs_no_block_and_a_mask_sees_the_drafts(events):

@@ -123,7 +123,7 @@ def _brief(bench: Bench) -> Figures:
 STAGES: dict[str, Callable[[bool], Figures]] = {
     "dense": partial(stage, _DENSE, _dense),
     "hybrid": partial(stage, _HYBRID, _brief),
-    "split": partial(stage, _DENSE, _split, placement="split"),
+    "split": partial(stage, _DENSE, _split, placement="split", link_features="q8_0"),
     "dense-deterministic": partial(stage, _DENSE, _brief, deterministic=True),
     "hybrid-deterministic": partial(stage, _HYBRID, _brief, deterministic=True),
     "head": partial(stage, replace(_DENSE, head=True), _tree),

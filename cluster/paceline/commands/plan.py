@@ -20,7 +20,7 @@ _TAKE_NO_MEMORY = (*FRONTEND_SETTINGS, "attention_backend", "cpu_threads")
 _OPTIONS = [name for name in ENGINE_SETTINGS if name not in _TAKE_NO_MEMORY]
 
 
-@with_settings(*_OPTIONS, "lora_modules", "placement", "targets", "drafters")
+@with_settings(*_OPTIONS, "lora_modules", "placement", "targets", "drafters", "link_features")
 def plan(
     settings: Settings,
     gpus: Annotated[

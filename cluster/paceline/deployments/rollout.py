@@ -28,6 +28,8 @@ _NEEDS: dict[Role, Sequence[tuple[Role, str]]] = {
 
 def fit_of(settings: Settings, models: Models) -> Fit:
     features = f"{models.vocabulary} {models.hidden_size} {models.taps} {models.max_model_len}"
+    if settings.thin_link:
+        features += f" projected by {models.drafter}"
     weights = f"{models.target} {models.adapters}"
     return Fit(weights, models.vocabulary, features if settings.drafter_replicas else "")
 

@@ -20,20 +20,21 @@ _INGRESS |= {"allowed_origins", "strict_requests", "response_store_bytes"}
 _INGRESS |= {*FRONTEND_SETTINGS, "sampling", "enable_log_requests", "streams_per_ingress"}
 _INGRESS |= {"targets", "drafters"}
 _DRAFTER = {"drafter", "sources", "fallbacks", *DRAFTER_OVERRIDES, "drafter_quantization"}
-_DRAFTER |= {"drafter_utilization", "drafter_gpus", "drafter_nodes"}
+_DRAFTER |= {"drafter_utilization", "drafter_gpus", "drafter_nodes", "projected_width"}
 _TARGET = {"max_queued_requests", "tensor_parallel_size", "learn_max_bytes"}
 _ADAPTERS = {"lora_modules", "adapters"}
 _ENGINES = {"speculative_config", "taps", "learn", "dtype", "quantization", "max_model_len"}
 _ENGINES |= {"rope_scaling", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"}
 _ENGINES |= {"enable_prefix_caching", "gpu_memory_utilization", "enforce_eager", "cpu_threads"}
-_ENGINES |= {"attention_backend", "deterministic", "kv_cache_dtype"}
+_ENGINES |= {"attention_backend", "deterministic", "kv_cache_dtype", "link_features"}
 # Only the builder reads these, and Serve itself acts on the options that they become.
 _BUILDER = {"max_targets", "max_drafters", "max_ingresses", "upscale_delay_s", "downscale_delay_s"}
 _BUILDER |= {"target_gpus", "target_nodes", "ingress_nodes"}
 
 
 def unread(pool: str, settings: Settings) -> set[str]:
-    drafts_too = settings.learn or not settings.drafter_replicas  # A trainer loads the drafter.
+    # A trainer loads the drafter, and so does a target that applies its projection.
+    drafts_too = settings.learn or settings.thin_link or not settings.drafter_replicas
     others = {
         "Ingress": _DRAFTER | _TARGET | _ENGINES,
         "Drafter": _INGRESS | _TARGET | _ADAPTERS,

@@ -42,6 +42,8 @@ class TargetBlueprint(NamedTuple):
     backend: Backend
     capacity: Capacity
     drafter: DrafterBlueprint | None
+    projection: DrafterCheckpoint | None
+    """With a thin link, the part of a split drafter that the target runs."""
 
 
 def open_shard(settings: Settings, whole: TargetCheckpoint, rank: int) -> TargetCheckpoint:
@@ -64,11 +66,14 @@ def target_blueprint(
         drafter = DrafterBlueprint(theirs, whole, own, lent, footprint)
     room = find_room(settings, backend, gpu_share, card)
     guest = drafter.footprint if drafter else None
-    target = TargetFootprint(settings, checkpoint, backend, len(models.taps))
+    projection = None
+    if settings.thin_link and (split := models.open_drafter(whole.config, settings.overrides)):
+        projection, _ = split.cut_after_projection()
+    target = TargetFootprint(settings, checkpoint, backend, len(models.taps), projection)
     if guest:
         _check_host(models, room, target.weights + guest.weights)
     capacity = target_capacity(settings, models, target, room, guest)
-    return TargetBlueprint(checkpoint, backend, capacity, drafter)
+    return TargetBlueprint(checkpoint, backend, capacity, drafter, projection)
 
 
 def drafter_blueprint(
@@ -78,6 +83,8 @@ def drafter_blueprint(
     target = models.open_target()
     checkpoint = models.open_drafter(target.config, settings.overrides)
     assert checkpoint
+    if settings.thin_link:
+        _, checkpoint = checkpoint.cut_after_projection()
     backend = drafter_backend(settings, checkpoint.config.stack, gpu_share, card)
     footprint = DrafterFootprint(settings, checkpoint, target, backend)
     room = find_room(settings, backend, gpu_share, card)

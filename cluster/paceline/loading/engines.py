@@ -35,6 +35,7 @@ from paceline_workers.models.collective import Collective
 from paceline_workers.models.target import TargetModel
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
+from paceline_workers.target.features import Encoder
 from paceline_workers.target.parallel import Followers, Launch, ParallelVerifier, follow
 from paceline_workers.target.verifier import Verifier, Verifies
 
@@ -109,7 +110,7 @@ def _load_target(
     gpu_share: float,
     launch: Launch | None,
 ) -> TargetEngine:
-    checkpoint, backend, capacity, _ = blueprint
+    checkpoint, backend, capacity, _, projection = blueprint
     if capacity.positions < models.max_model_len:
         logger.warning(
             "max_model_len is %d, the longest context that fits in memory. The model allows %d",
@@ -117,7 +118,10 @@ def _load_target(
         )
     if capacity.graph_rows < GRAPH_ROWS[0]:
         logger.info("To leave room for the cache, graphs hold at most %d rows", capacity.graph_rows)
-    followers = None
+    followers, encoder = None, None
+    if projection:
+        encoder = Encoder(projection, backend, quantized=settings.link_features == "q8_0")
+        logger.info("The target applies the drafter's projection (%s)", settings.link_features)
     if (ranks := settings.tensor_parallel_size) == 1:
         verifier: Verifies = _verifier(settings, models, checkpoint, backend, capacity, None)
     else:
@@ -142,9 +146,8 @@ def _load_target(
     )
     page_bytes = verifier.model.memory.page_bytes(backend.cache_dtype.itemsize)
     kept = max_cached(settings, backend, page_bytes, capacity.positions)
-    return TargetEngine(
-        verifier, chunk_rows(settings, backend), kept, capacity.snapshots, followers
-    )
+    rows = chunk_rows(settings, backend)
+    return TargetEngine(verifier, rows, kept, capacity.snapshots, followers, encoder)
 
 
 def _load_proposer(

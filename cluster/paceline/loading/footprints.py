@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from paceline.config import Settings
 from paceline.loading import sizing
+from paceline_kernels.formats import Q8_0
 from paceline_kernels.layout import pages_for
 from paceline_kernels.reference import Backend
 from paceline_workers.checkpoints.drafters import BlockConfig, DrafterCheckpoint
@@ -23,13 +24,23 @@ def chunk_rows(settings: Settings, backend: Backend) -> int:
 
 class TargetFootprint:
     def __init__(
-        self, settings: Settings, checkpoint: TargetCheckpoint, backend: Backend, taps: int
+        self,
+        settings: Settings,
+        checkpoint: TargetCheckpoint,
+        backend: Backend,
+        taps: int,
+        projection: DrafterCheckpoint | None,
     ) -> None:
         self.stack, self.itemsize = checkpoint.config.stack, backend.dtype.itemsize
         self.cache_itemsize = backend.cache_dtype.itemsize
         self.weights = sizing.target_bytes(checkpoint, backend)
-        self.feature_bytes = taps * self.stack.hidden_size * self.itemsize
-        """Of one position."""
+        self._tap_bytes = self.feature_bytes = taps * self.stack.hidden_size * self.itemsize
+        """Of one position, as the host keeps them."""
+        self._projection = 0
+        if projection:
+            self._projection = sizing.own_bytes(projection.weights, backend)
+            width, quantized = projection.config.stack.hidden_size, settings.link_features == "q8_0"
+            self.feature_bytes = Q8_0.row_bytes(width) if quantized else width * self.itemsize
         self._vocab_size, self._chunk = checkpoint.config.vocab_size, chunk_rows(settings, backend)
         self._graphs = not settings.enforce_eager
         widest = max(each.num_attention_heads * each.head_dim for each in self.stack.attentions)
@@ -41,7 +52,7 @@ class TargetFootprint:
 
     def needs(self, graph_rows: int, state_slots: int) -> dict[str, int]:
         """Graphs share one pool of memory, apart from that of other steps."""
-        result_bytes = self.feature_bytes + self.stack.hidden_size * self.itemsize
+        result_bytes = self._tap_bytes + self.stack.hidden_size * self.itemsize
 
         def step(rows: int, held_rows: int) -> int:
             logits = graph_rows * self._vocab_size
@@ -52,6 +63,8 @@ class TargetFootprint:
         needs = {"weights": self.weights, "a step": step(self._chunk + tree_rows, tree_rows)}
         if self._adapters:
             needs["adapters"] = self._adapters
+        if self._projection:
+            needs["the drafter's projection"] = self._projection
         if self._graphs:
             needs["graphs"] = step(graph_rows, graph_rows) + _BUFFER_BYTES
         return needs

@@ -64,6 +64,8 @@ class Models:
     vocabulary: str = ""
     """A digest of the target's tokens and their ids."""
     hidden_size: int = 0
+    projected_width: int = 0
+    """Of what the drafter's projection makes of a position's taps. 0 if it has none."""
 
     @property
     def names(self) -> list[str]:
@@ -79,7 +81,9 @@ class Models:
 
     def without_draft_model(self) -> Self:
         sources = self.fallbacks[-1].sources if self.fallbacks else ("lookup",)
-        return replace(self, drafter=None, sources=sources, taps=(), fallbacks=())
+        return replace(
+            self, drafter=None, sources=sources, taps=(), fallbacks=(), projected_width=0
+        )
 
     def open_target(self) -> TargetCheckpoint:
         return with_rope_scaling(open_target(self.target), self.rope_scaling)
@@ -159,7 +163,8 @@ def _with_first(
     change = "" if choice.reason == AS_ASKED else ". --drafter names another, or none"
     logger.info("Drafter: %s (%s)%s", choice, choice.reason, change)
     taps = _check_drafter(checkpoint, settings.speculative) if checkpoint else ()
-    return models if models.learn else replace(models, taps=taps)
+    width = checkpoint.config.stack.hidden_size if checkpoint and checkpoint.config.projects else 0
+    return models if models.learn else replace(models, taps=taps, projected_width=width)
 
 
 def _check_drafter(

@@ -4,6 +4,7 @@ import math
 
 from paceline.config import Settings
 from paceline.loading.models import Models
+from paceline_kernels.formats import Q8_0
 from paceline_workers.errors import PacelineError
 
 # Of a card that a drafter shares with targets. A block drafter is a few of a target's layers.
@@ -11,17 +12,41 @@ _DRAFTER_SHARE = 0.25
 
 
 def placed(settings: Settings, models: Models, gpus: int) -> Settings:
-    """With `auto` decided. Two processes on one card take turns, and copy features between them."""
+    """With `auto` decided, for the placement and for the link."""
+    settings = settings.model_copy(update={"placement": _placement(settings, models, gpus)})
+    return settings.model_copy(update={"link_features": _link_features(settings, models, gpus)})
+
+
+def _placement(settings: Settings, models: Models, gpus: int) -> str:
+    """Two processes on one card take turns, and copy features between them."""
     if settings.placement != "auto":
-        return settings
+        return settings.placement
     if settings.learn:  # A replica of its own has room for whichever drafter is promoted.
-        return settings.model_copy(update={"placement": "split"})
+        return "split"
     ranks = settings.targets * settings.tensor_parallel_size
     # Triton's interpreter stands in for a card, and a split drafter that slow would count as dead.
     gpus = gpus or int(settings.attention_backend == "triton")
     share_a_card = 0 < gpus <= ranks and models.draft_model and settings.target_gpus != 0
-    placement = "colocated" if share_a_card and settings.may_colocate else "split"
-    return settings.model_copy(update={"placement": placement})
+    return "colocated" if share_a_card and settings.may_colocate else "split"
+
+
+def _link_features(settings: Settings, models: Models, gpus: int) -> str:
+    """A CPU cannot fill a link, and with taps a new drafter need not restart the targets."""
+    asked, width, obstacle = settings.link_features, models.projected_width, None
+    if settings.placement == "colocated":
+        obstacle = "a colocated drafter has no link"
+    elif settings.learn:
+        obstacle = "learn trains the projection, so it needs the taps"
+    elif not width:
+        obstacle = "only block drafters and EAGLE-3 have a projection"
+    elif width % Q8_0.block and asked != "projected":
+        obstacle = f"the drafter's width of {width} is not a multiple of {Q8_0.block}"
+    if obstacle and settings.thin_link:
+        raise PacelineError(f"link_features is {asked}, but {obstacle}")
+    if asked != "auto":
+        return asked
+    on_gpus = gpus if settings.target_gpus is None else settings.target_gpus
+    return "q8_0" if on_gpus and not obstacle and settings.dtype != "float32" else "taps"
 
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:

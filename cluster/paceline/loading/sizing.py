@@ -43,7 +43,7 @@ def target_bytes(checkpoint: TargetCheckpoint, backend: Backend) -> int:
     """
     config, stored = checkpoint.config, checkpoint.weights.stored
     again = _keys_as_values(config.stack, checkpoint.weights)
-    head, total = stored[config.head], _own_bytes(checkpoint.weights, backend)
+    head, total = stored[config.head], own_bytes(checkpoint.weights, backend)
     if config.head == EMBEDDING and not backend.ties(head.format, head.shape[-1]):
         again.append(head)
         if checkpoint.weights.quantized:
@@ -86,7 +86,7 @@ def drafter_bytes(
         head = theirs[target.config.head]
         rows = weights.size("d2t", 0) if "d2t" in weights else head.shape[0]
         again.append(replace(head, shape=(rows, head.shape[1])))
-    total = _own_bytes(weights, backend) + sum(stored_bytes(each, backend) for each in again)
+    total = own_bytes(weights, backend) + sum(stored_bytes(each, backend) for each in again)
     if EMBEDDING not in weights and EMBEDDING not in lent:
         total += stored_bytes(theirs[EMBEDDING], backend, looked_up=True)
     return total
@@ -128,7 +128,7 @@ def _in_float32(name: str, stored: Stored) -> bool:
     return len(stored.shape) == 1 or bool(IN_FLOAT32.search(name))
 
 
-def _own_bytes(weights: Weights, backend: Backend) -> int:
+def own_bytes(weights: Weights, backend: Backend) -> int:
     return sum(
         4 * math.prod(stored.shape)
         if _in_float32(name, stored)

@@ -18,7 +18,7 @@ from paceline_kernels.formats.base import (
 )
 from paceline_kernels.formats.floats import FLOATS
 from paceline_kernels.formats.fp4 import MXFP4, NVFP4_SCALED, to_mxfp4, to_nvfp4
-from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, Q8_0, to_q8
+from paceline_kernels.formats.gguf_blocks import GGUF_FORMATS, Q8_0, from_q8, to_q8
 from paceline_kernels.formats.grouped import GROUPED_FORMATS, Grouped, grouped_format
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ __all__ = [
     "WeightFormat",
     "dense",
     "format_of",
+    "from_q8",
     "grouped_format",
     "order_of",
     "to_mxfp4",

@@ -66,3 +66,12 @@ def to_q8(weight: Tensor, device: torch.device | None = None) -> Quantized:
     pieces = weight.flatten(0, -2).split(256 if device.type == "cpu" else 4096)
     data = torch.cat([encode(rows) for rows in pieces])
     return Quantized(Q8_0, data.view(torch.uint8).view(*weight.shape[:-1], -1))
+
+
+def from_q8(rows: Tensor) -> Tensor:
+    """The float32 values of rows of Q8_0 bytes, on their own device."""
+    import torch
+
+    blocks = rows.unflatten(-1, (-1, Q8_0.block_bytes))
+    scales, values = blocks[..., :2].view(torch.float16), blocks[..., 2:].view(torch.int8)
+    return torch.mul(values, scales.float()).flatten(-2)

@@ -15,9 +15,10 @@ from paceline.frontend.preflight import resolve_models
 from paceline.loading.engines import load_drafter, load_target
 from paceline.loading.models import Models
 from paceline.router.router import Fit, Replica
-from tests.support import DSPARK, TARGETS, TINY
+from tests.support import DSPARK, GOLDEN, TARGETS, TINY
 
 BASE = {"model": TINY, "drafter": DSPARK}
+DFLASH = str(GOLDEN / "drafters" / "zlab_dflash")
 POOLS = {"Ingress", "Target", "Drafter"}
 
 
@@ -58,9 +59,19 @@ def test_a_colocated_drafter_restarts_its_target():
     assert {name for name in old if old[name] != new[name]} == {"Target"}
 
 
+@pytest.mark.parametrize(("link", "restarted"), [("taps", set()), ("q8_0", {"Target"})])
+def test_a_target_that_projects_goes_with_its_drafter(link, restarted):
+    changes = [{"link_features": link, "drafter": each} for each in (DSPARK, DFLASH)]
+    old, new = (versions(**each) for each in changes)
+    assert {name for name in old if old[name] != new[name]} == {"Drafter", *restarted}
+    pair = [Settings(**BASE | each) for each in changes]
+    assert len({fit_of(each, resolve_models(each)) for each in pair}) == 1 + len(restarted)
+
+
+@pytest.mark.parametrize("link", ["taps", "q8_0"])
 @pytest.mark.parametrize(("pool", "load"), [("Target", load_target), ("Drafter", load_drafter)])
-def test_an_engine_reads_nothing_that_would_not_restart_it(pool, load):
-    read = set()
+def test_an_engine_reads_nothing_that_would_not_restart_it(pool, load, link):
+    read, values = set(), BASE | {"link_features": link}
 
     def watched(kind):
         def note(self, name):
@@ -69,8 +80,8 @@ def test_an_engine_reads_nothing_that_would_not_restart_it(pool, load):
 
         return type("Watched", (kind,), {"__getattribute__": note})
 
-    settings = Settings(**BASE)
-    pair = watched(Settings)(**BASE), watched(Models)(**vars(resolve_models(settings)))
+    settings = Settings(**values)
+    pair = watched(Settings)(**values), watched(Models)(**vars(resolve_models(settings)))
     read.clear()
     load(*pair)
     assert "dtype" in read

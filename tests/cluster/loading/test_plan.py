@@ -127,7 +127,9 @@ def test_a_small_model_is_planned_from_its_config_alone():
 def test_cards_and_ranks(tmp_path):
     target, drafter = write_pair(tmp_path, "Qwen3-8B")
     asked = target, "--drafter", drafter, "--gpu-memory", 24
-    split, sharded = plan(*asked, "--gpus", 2), plan(*asked, "--tensor-parallel-size", 2)
+    split = plan(*asked, "--gpus", 2, "--link-features", "taps")
+    sharded = plan(*asked, "--tensor-parallel-size", 2)
+    assert plan(*asked, "--gpus", 2)["placement"] == "split"
     assert (split["placement"], sharded["placement"], sharded["gpus"]) == ("split", "colocated", 2)
     assert sharded["weight_bytes"] == pytest.approx(split["weight_bytes"], rel=1e-3)
     # A rank has half the vocabulary, so the drafter needs an embedding of its own there too.

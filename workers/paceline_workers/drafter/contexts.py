@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from paceline_kernels.formats import from_q8
 from paceline_kernels.layout import PAGE_SIZE, pages_for
+from paceline_kernels.transfers import upload
 from paceline_workers.drafter.proposer import Context
 from paceline_workers.paging import PagePool
 
@@ -46,3 +51,10 @@ class PagedContexts:
     def _keys(self, context: Context, pages: int) -> Sequence[bytes]:
         """Of its first pages, as far as its tokens name them."""
         return context.keys.cover(context.tokens[context.keys.covered :])[:pages]
+
+
+def joined(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The features of several messages as one tensor of floats. Bytes are rows of Q8_0."""
+    rows = [upload(each, device) for each in pieces]
+    rows = [each if each.is_floating_point() else from_q8(each) for each in rows]
+    return torch.cat(rows) if rows[1:] else rows[0]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from paceline_kernels.formats import Q8_0
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, GuessSource, Path, Source, Text
 from paceline_workers.drafter.proposer import Context, Guesser, Proposer, Sought, Wanted
@@ -202,7 +203,9 @@ class DrafterEngine:
             raise ValueError("an update has a negative number of rows")
         width = self._contexts.feature_width if self._contexts else 0
         if width and (any(counts) or request.features is not None):
-            shape = None if request.features is None else request.features.shape
+            shape = None if (rows := request.features) is None else rows.shape
+            if rows is not None and not rows.is_floating_point():
+                width = Q8_0.row_bytes(width)
             if shape != (sum(counts), width):
                 raise ValueError("the features are not those of the updates")
 

@@ -65,7 +65,7 @@ class DraftRequest(NamedTuple):
     """Requests to forget, before the updates are applied."""
     updates: list[Update]
     features: InstanceOf[Tensor] | None = None
-    """Each update's rows in turn."""
+    """Each update's rows in turn. Bytes are rows of Q8_0."""
     futures: InstanceOf[FutureTokens] | None = None
     """Over a local link: where a chain's tokens may be left."""
     finished: list[Finished] = []  # noqa: RUF012 - never changed

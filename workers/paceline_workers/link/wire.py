@@ -18,7 +18,7 @@ from torch import Tensor
 
 MAX_FRAME_BYTES = 64 * 2**20
 _LENGTHS = struct.Struct(">II")
-_TENSOR_TYPES = (torch.float32, torch.bfloat16)
+_TENSOR_TYPES = (torch.float32, torch.bfloat16, torch.uint8)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 T = TypeVar("T")

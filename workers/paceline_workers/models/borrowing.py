@@ -1,12 +1,11 @@
-"""Where a drafter meets its target: the embedding and head that it may borrow, and the taps."""
+"""Where a drafter meets its target: the embedding and head that it may borrow."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline_kernels.reference import Backend, Embedding, Linear, Norm
+from paceline_kernels.reference import Embedding, Linear
 from paceline_workers.checkpoints.drafters import DrafterCheckpoint
 from paceline_workers.checkpoints.drafters.checks import read_token_ids
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD
@@ -41,12 +40,3 @@ def drafter_tables(
     elif embed is None:
         embed = backend.embedding(target.weights.matrix(EMBEDDING))
     return Tables(embed, head, None if ids is None else ids.to(backend.device, torch.int32))
-
-
-def norm_taps(backend: Backend, features: Tensor, norms: Sequence[Norm]) -> Tensor:
-    """The features as operators take them, after each tap's own norm if there are any."""
-    features = backend.activations(features)
-    if not norms:
-        return features
-    taps = [tap.contiguous() for tap in features.chunk(len(norms), dim=1)]
-    return torch.cat(list(map(backend.rms_norm, taps, norms)), dim=1)

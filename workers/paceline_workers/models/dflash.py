@@ -7,15 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline_kernels.layout import Layout
-from paceline_kernels.reference import Backend, Embedding, Linear, Norm
+from paceline_kernels.reference import Backend, Embedding, Linear
 from paceline_workers.checkpoints.drafters import BlockCheckpoint
 from paceline_workers.checkpoints.targets import TargetCheckpoint
-from paceline_workers.models.borrowing import drafter_tables, norm_taps
+from paceline_workers.models.borrowing import drafter_tables
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.convolution import Convolved
 from paceline_workers.models.decoder import DecoderLayer
 from paceline_workers.models.heads import build_head
 from paceline_workers.models.layers import Mlp, SelfAttention
+from paceline_workers.models.projection import Projection
 
 
 class DFlashModel:
@@ -42,9 +43,7 @@ class DFlashModel:
         )
         self.head = build_head(build, config.head, self._embed, self.token_ids)
 
-        rows = build.floats("aux_hidden_norms.weight") if config.tap_norms else ()
-        self._tap_norms = [Norm(row, config.stack.rms_norm_eps) for row in rows]
-        self._fc = build.linear(["fc"])
+        self.project = Projection(build)
         self._context_norm, self._norm = build.norm("hidden_norm"), build.norm("norm")
         self._layers: list[Callable[[Tensor, Layout, Tensor], Tensor]] = []
         self._context: list[tuple[Linear, SelfAttention]] = []
@@ -73,8 +72,7 @@ class DFlashModel:
 
     def extend_context(self, features: Tensor, layout: Layout) -> None:
         """Cache the keys and values of context rows, which depend on their own features alone."""
-        features = norm_taps(self.backend, features, self._tap_norms)
-        context = self.backend.rms_norm(self._fc(features), self._context_norm)
+        context = self.backend.rms_norm(self.project(features), self._context_norm)
         for project, layer in self._context:
             layer.attention.store(project(context), layout)
 

@@ -12,9 +12,10 @@ from paceline_workers.checkpoints.drafters.eagle3 import Eagle3Config
 from paceline_workers.checkpoints.drafters.mtp import MtpConfig
 from paceline_workers.checkpoints.stack import Experts
 from paceline_workers.checkpoints.targets import TargetCheckpoint
-from paceline_workers.models.borrowing import drafter_tables, norm_taps
+from paceline_workers.models.borrowing import drafter_tables
 from paceline_workers.models.builder import Builder
 from paceline_workers.models.layers import MixtureOfExperts, Mlp, SelfAttention, Sublayer
+from paceline_workers.models.projection import Projection
 
 
 class _FeatureModel(Generic[Config]):
@@ -90,9 +91,8 @@ class MtpModel(_FeatureModel[MtpConfig]):
 class Eagle3Model(_FeatureModel[Eagle3Config]):
     def _build(self, build: Builder) -> None:
         config = self.config
-        taps = range(len(config.taps) if config.fc_norm else 0)
-        self._tap_norms = [build.norm(f"fc_norm.{tap}") for tap in taps]
-        self._fc = build.linear(["fc"], build.norm("input_norm") if config.norm_before_fc else None)
+        self._projection = Projection(build)
+        self.feature_width = self._projection.inputs
         self._embedding_norm = build.norm("layers.0.input_layernorm")
         self._hidden_norm = build.norm("layers.0.hidden_norm")
         self._attention, *self._sublayers = self._layer(build, 0, normed=False)
@@ -100,7 +100,7 @@ class Eagle3Model(_FeatureModel[Eagle3Config]):
             self._sublayers += self._layer(build, index)
 
     def project(self, features: Tensor) -> Tensor:
-        return self._fc(norm_taps(self.backend, features, self._tap_norms))
+        return self._projection(features)
 
     def forward(self, tokens: Tensor, states: Tensor, layout: Layout) -> Tensor:
         embedded = self._embedded(tokens, self._embedding_norm)

@@ -18,7 +18,7 @@ from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.budgets import GrammarTime
 from paceline_workers.target.costs import StepCosts
 from paceline_workers.target.drafting import Drafting
-from paceline_workers.target.features import FeatureStore
+from paceline_workers.target.features import Encoder, FeatureStore
 from paceline_workers.target.logits_processor import LogitsProcessor
 from paceline_workers.target.parallel import Followers
 from paceline_workers.target.prefix_cache import PrefixCache
@@ -41,6 +41,7 @@ class TargetEngine:
         max_cached: int | None = None,
         snapshots: int = 0,
         followers: Followers | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         """The prefix cache keeps `max_cached` unused pages, and `snapshots` state slots."""
         self.verifier, self.followers = verifier, followers
@@ -55,7 +56,7 @@ class TargetEngine:
         self.costs: StepCosts | None = None
         """If given, kept current by every step."""
         width = len(model.taps) * model.config.stack.hidden_size
-        self.features = FeatureStore(model.pages, width, model.backend)
+        self.features = FeatureStore(model.pages, width, model.backend, encoder)
         self.drafting = Drafting(self.features, model.config.vocab_size, verifier.futures)
         self.sequences: dict[str, Sequence] = {}
         self.draft_seconds = 0.0

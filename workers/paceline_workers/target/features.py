@@ -7,9 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paceline_kernels.formats import Q8_0, to_q8
+from paceline_kernels.graphs import ROW_BUCKETS
 from paceline_kernels.layout import PAGE_SIZE, slots_of
 from paceline_kernels.reference import Backend
 from paceline_kernels.transfers import Download, upload, words
+from paceline_workers.checkpoints.drafters import DrafterCheckpoint
+from paceline_workers.models.builder import Builder
+from paceline_workers.models.projection import Projection
 from paceline_workers.target.sequence import Sequence
 
 _MAX_UNSTORED_STEPS = 8  # Each holds pinned memory.
@@ -20,6 +25,24 @@ class Span(NamedTuple):
     positions: range
 
 
+class Encoder:
+    """Makes the link thin: features pass through the drafter's projection before they are kept."""
+
+    def __init__(self, drafter: DrafterCheckpoint, backend: Backend, quantized: bool) -> None:
+        build = Builder(backend, drafter.weights, drafter.config.stack, positions=0)
+        self._project, self.quantized = Projection(build), quantized
+        self.columns = self._project.outputs
+        if quantized:
+            self.columns = Q8_0.row_bytes(self.columns)
+        if backend.device.type == "cuda":  # So that no request waits for a kernel to compile.
+            for rows in (*ROW_BUCKETS, 2 * ROW_BUCKETS[-1]):
+                self(torch.zeros(rows, self._project.inputs))
+
+    def __call__(self, features: Tensor) -> Tensor:
+        projected = self._project(features)
+        return to_q8(projected).data if self.quantized else projected
+
+
 class FeatureStore:
     """Lies in host memory, slot for slot beside the KV cache, so it is freed with the pages.
 
@@ -27,10 +50,13 @@ class FeatureStore:
     GPU they reach the store in the background, while the next step runs.
     """
 
-    def __init__(self, pages: int, width: int, backend: Backend) -> None:
+    def __init__(self, pages: int, width: int, backend: Backend, encoder: Encoder | None) -> None:
+        """`width` is that of the taps."""
         # Not float16, which a residual stream can overflow.
         dtype = torch.float32 if backend.dtype == torch.float32 else torch.bfloat16
-        self.row_bytes = width * dtype.itemsize
+        if encoder:
+            width, dtype = encoder.columns, torch.uint8 if encoder.quantized else dtype
+        self.row_bytes, self._encoder = width * dtype.itemsize, encoder
         self._rows = self._latest = torch.empty(pages * PAGE_SIZE, width, dtype=dtype)
         self._device = backend.device
         self._places: dict[Sequence, tuple[range, int]] = {}
@@ -51,11 +77,13 @@ class FeatureStore:
             self._places[sequence] = positions, len(rows)
             self._unstored += slots_of(sequence.pages, positions)
             rows += path
-        if rows[-1] < len(rows):
-            self._latest = features[: len(rows)].to(self._rows.dtype, copy=True)
+        if borrowed := rows[-1] < len(rows):
+            picked = features[: len(rows)]
         else:
             picked = features.index_select(0, upload(words(rows), self._device))
-            self._latest = picked.to(self._rows.dtype)
+        if self._encoder:
+            picked, borrowed = self._encoder(picked), False
+        self._latest = picked.to(self._rows.dtype, copy=borrowed)
 
     def flush(self) -> None:
         """Start the last step's rows on their way into the store."""

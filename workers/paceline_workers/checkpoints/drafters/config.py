@@ -1,7 +1,7 @@
 """The descriptions that every drafter format resolves to."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from typing_extensions import TypeVar
@@ -12,6 +12,7 @@ from paceline_workers.checkpoints.overrides import MAX_BLOCK_SIZE
 from paceline_workers.checkpoints.stack import EMBEDDING, HEAD, Stack
 from paceline_workers.checkpoints.weights import Shapes, Weights
 
+_PROJECTION = "fc.", "fc_norm.", "input_norm.", "aux_hidden_norms."
 STEPWISE_ROWS = 64
 """The most nodes of a tree that a stepwise drafter runs for one request in a pass."""
 
@@ -28,6 +29,8 @@ class DrafterConfig(Description):
 
     borrows: ClassVar[bool] = True
     """Whether it uses the target's embedding and head where it has none of its own."""
+    projects: ClassVar[bool] = False
+    """Whether it starts with a projection of each position's taps, which a target can apply."""
 
     stack: Stack
     taps: tuple[NonNegativeInt, ...] = ()
@@ -52,6 +55,8 @@ class DrafterConfig(Description):
 
 
 class BlockConfig(DrafterConfig):
+    projects = True
+
     block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)
     first_row: Literal[0, 1]
     """The block row that drafts the token after the anchor. Fixed by training."""
@@ -128,6 +133,16 @@ class DrafterCheckpoint(Generic[Config]):
     def num_taps(self) -> int:
         from_fc = self.weights.size("fc.weight", -1) // self.config.stack.hidden_size
         return len(self.config.taps) or max(from_fc, 1)
+
+    def cut_after_projection(self) -> tuple[Self, Self]:
+        """With only the tensors of its input projection, and with only the others."""
+        weights, stored = self.weights, self.weights.stored
+        first = {name: each for name, each in stored.items() if name.startswith(_PROJECTION)}
+        rest = {name: each for name, each in stored.items() if name not in first}
+        return (
+            replace(self, weights=replace(weights, stored=first)),
+            replace(self, weights=replace(weights, stored=rest)),
+        )
 
 
 BlockCheckpoint = DrafterCheckpoint[BlockConfig]

@@ -44,6 +44,8 @@ _GGUF_TENSORS = gguf_names.TENSORS | {
 class Eagle3Config(DrafterConfig):
     """Llama's layers. The first attends from a token's embedding and a state, side by side."""
 
+    projects = True
+
     target_hidden_size: PositiveInt
     norm_before_residual: bool = False
     """Whether the first layer adds to its normed state, and not to the state as it came."""

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.layout import Segment, chain
-from paceline_kernels.transfers import upload
-from paceline_workers.drafter.contexts import PagedContexts
+from paceline_workers.drafter.contexts import PagedContexts, joined
 from paceline_workers.drafter.proposer import Context
 from paceline_workers.models.dflash import DFlashModel
 
@@ -18,7 +17,7 @@ class ContextCache(PagedContexts):
     ) -> None:
         super().__init__(model.pages, model.positions)
         self.vocab_size = model.config.vocab_size
-        self.feature_width = len(model.config.taps) * model.config.stack.hidden_size
+        self.feature_width = model.project.inputs
         self._model, self._store = model, store
 
     def extend(self, additions: Sequence[tuple[Context, int]], pieces: Sequence[Tensor]) -> None:
@@ -33,8 +32,7 @@ class ContextCache(PagedContexts):
             first += rows
         if not stored:
             return
-        device = model.backend.device
-        features = torch.cat([upload(each, device) for each in pieces]) if pieces[1:] else pieces[0]
+        features = joined(pieces, model.backend.device)
         if sum(len(segment.parents) for segment in segments) < first:
             features = torch.cat([features[rows] for _, rows in stored])
         self._store(features, segments)

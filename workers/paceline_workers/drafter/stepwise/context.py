@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.layout import PAGE_SIZE, Segment, chain
-from paceline_kernels.transfers import upload
 from paceline_workers.checkpoints.drafters.config import STEPWISE_ROWS
-from paceline_workers.drafter.contexts import PagedContexts
+from paceline_workers.drafter.contexts import PagedContexts, joined
 from paceline_workers.drafter.proposer import Context
 from paceline_workers.drafter.stepwise.passes import Passes, Rows
 
@@ -55,7 +54,7 @@ class StepwiseContexts(PagedContexts):
         counts, backend = [rows for _, rows in additions], self._model.backend
         states: Sequence[Tensor] = ()
         if pieces and self.shift:
-            features = torch.cat([upload(each, backend.device) for each in pieces])
+            features = joined(pieces, backend.device)
             states = self._model.project(backend.activations(features)).split(counts)
         for index, (context, rows) in enumerate(additions):
             if written := self._grow(context, rows):
