@@ -259,11 +259,11 @@ def test_a_full_queue_and_then_a_failed_engine():
     with Server(model=TINY, drafter="none", max_num_seqs=1, max_queued_requests=0) as server:
         release, step = threading.Event(), server.engine.step
 
-        def first_step_only():
+        def first_step_only(on_finish):
             if server.engine.scheduler.running:
                 release.wait(60)
                 raise RuntimeError("out of order")
-            return step()
+            return step(on_finish)
 
         server.engine.step = first_step_only
         body = {"prompt": PROMPT, "stream": True, "temperature": 0}
