@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -63,12 +64,15 @@ _IN_JSON: Mapping[str, Any] = {
     "default_chat_template_kwargs": dict,
     "override_generation_config": dict,
 }
+_HOST = r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?"
+_COLLECTOR = rf"https?://{_HOST}(/[!-~]*)?|grpcs?://{_HOST}/?"
 _DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
 KVCacheDType = Literal["auto", "int8", "fp8"]
 AttentionBackend = Literal["auto", "triton", "flash"]
+LogFormat = Literal["text", "json"]
 Placement = Literal["auto", "split", "colocated"]
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][\w+.-]*://[^/\s]+)$")]
 Label = Annotated[str, Field(pattern=r"^[\w./-]+=[\w.-]+$")]
@@ -350,7 +354,19 @@ class Settings(BaseModel):
         description="The memory in which each ingress replica keeps replies of the Responses API, "
         "for previous_response_id and item references. 0 keeps none.",
     )
+    api_keys: str | None = Field(
+        None,
+        min_length=1,
+        description="A YAML file of named API keys, each with its own limits, priority and cache. "
+        "It is read again when it changes.",
+    )
     enable_log_requests: bool = Field(False, description="Log the text of each prompt.")
+    log_format: LogFormat = Field("text", description="With json, each log line is one object.")
+    otlp_traces_endpoint: str | None = Field(
+        None,
+        description="The OpenTelemetry collector that spans go to, such as http://host:4318 or "
+        "grpc://host:4317. Default: none are sent.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -380,6 +396,16 @@ class Settings(BaseModel):
                 raise ValueError(f"two adapters are named {name!r}")
             names.add(name)
         return modules
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_endpoint(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(_COLLECTOR, url):
+            raise ValueError(
+                "give a URL such as http://host:4318, or with https, grpc or grpcs. "
+                "Credentials go in OTEL_EXPORTER_OTLP_TRACES_HEADERS"
+            )
+        return url
 
     @field_validator(*_IN_JSON, mode="before")
     @classmethod

@@ -37,5 +37,15 @@ class Overloaded(PacelineError):
     """The queue is full. Trying again later may succeed."""
 
 
+class OverLimit(PacelineError):
+    """The request's API key is at one of its limits, for about so many seconds more."""
+
+    def __init__(self, key_name: str, limit: str, value: int | None, seconds: int) -> None:
+        super().__init__(
+            f"the API key {key_name!r} is at its limit, {limit}: {value}. Try again in {seconds} s"
+        )
+        self.limit, self.seconds = limit, seconds
+
+
 class Unavailable(PacelineError):
     """The target failed, or there is none."""

@@ -17,10 +17,12 @@ from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
 from paceline.frontend.request.chat import Chat
 from paceline.http.api import create_app
+from paceline.http.teams import Teams
 from paceline.loading.engines import load_colocated
-from paceline.router.router import Replica, plan_load
+from paceline.router.router import Replica, Router, plan_load
 from paceline.serving.metrics import IngressMetrics, drafter_metrics
 from paceline.serving.service import TargetService
+from paceline.serving.tracing import Tracing
 from paceline_workers.link.local import LocalLink
 
 
@@ -103,6 +105,8 @@ class Server(Api):
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.http = httpx2.Client(base_url=self.url, timeout=300, trust_env=False)
         self.uvicorn, self.metrics = None, IngressMetrics()
+        self.router, self.teams = Router(), []
+        self.tracing = (url := self.settings.otlp_traces_endpoint) and Tracing(url)
 
     def __enter__(self):
         self.thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
@@ -122,10 +126,15 @@ class Server(Api):
         self.service = TargetService(self.engine, self.settings, plan)
         self.service.link = self.drafter and LocalLink(self.drafter)
         self.frontend = Frontend(self.models, self.service.generate, self.metrics.observe)
-        app = create_app(self.frontend, self, self.settings, self.api_key)
+        app = self.application()
         self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
         await self.uvicorn.serve([self.socket])
         self.service.close()
+
+    def application(self):
+        """Each call makes another ingress."""
+        self.teams.append(Teams(self.settings, self.api_key, self.router.exchange))
+        return create_app(self.frontend, self, self.settings, self.teams[-1], self.tracing)
 
     async def replicas(self):
         target, drafter = self.service, self.drafter
@@ -143,6 +152,11 @@ class Server(Api):
                 drafter_metrics(held, busy),
             ),
             Replica("ingress", "i", "n", 1, target.requests, metrics=self.metrics.collect(0)),
+            *(
+                Replica("ingress", f"i{index}", "n", 1, 0, metrics=each.collect())
+                for index, each in enumerate(self.teams)
+                if self.settings.api_keys
+            ),
         ]
 
     measured = replicas

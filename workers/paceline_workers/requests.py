@@ -69,6 +69,8 @@ class Request:
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside each one chosen."""
     prompt_logprobs: bool = False
+    timed: bool = False
+    """Whether its commits carry `intervals`."""
     adapter: str = ""
     """The name of a LoRA adapter, which holds no `=`. Empty for the base model."""
 
@@ -119,6 +121,14 @@ class Logprobs(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
+class Interval(NamedTuple):
+    """What a request was doing between two readings of its target's `time.time`."""
+
+    name: str
+    start: float
+    end: float
+
+
 @dataclass(frozen=True)
 class Commit:
     """Tokens that a request gained in one step. Its first token comes from no round."""
@@ -134,3 +144,4 @@ class Commit:
     """With the first token: for each of the prompt's but its first."""
     error: str | None = None
     """Why the request cannot go on."""
+    intervals: Sequence[Interval] = ()

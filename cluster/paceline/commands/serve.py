@@ -8,12 +8,15 @@ import yaml
 
 from paceline.commands.support.options import with_settings
 from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.deployments.https import tls_options
 from paceline.deployments.serve_config import serve_config
 from paceline_workers.errors import PacelineError
 
 _OPTIONS = [name for name in Settings.model_fields if name != "model"]
 _HOST = typer.Option(help="The address to listen on. Default: 127.0.0.1.")
 _PORT = typer.Option(min=1, max=65535, help="The port to listen on. Default: 8000.")
+_CERTFILE = typer.Option(help="A PEM certificate, with which the port speaks only HTTPS.")
+_KEYFILE = typer.Option(help="The certificate's key.")
 
 
 @with_settings(*_OPTIONS)
@@ -30,6 +33,8 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar=API_KEY_VARIABLE, help="The key that clients must give.")
     ] = None,
+    ssl_certfile: Annotated[str | None, _CERTFILE] = None,
+    ssl_keyfile: Annotated[str | None, _KEYFILE] = None,
 ) -> None:
     """Serve a model behind OpenAI's API, until SIGINT or SIGTERM."""
     from paceline.deployments.launch import run
@@ -41,7 +46,8 @@ def serve(
         raise PacelineError(
             f"with --config, put {min(settings.model_fields_set)} in the file's args"
         )
-    run(config or settings, host, port, address, api_key)
+    tls = {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
+    run(config or settings, host, port, address, api_key, **tls)
 
 
 @with_settings(*_OPTIONS)
@@ -49,6 +55,11 @@ def config(
     settings: Settings,
     host: Annotated[str, _HOST] = "127.0.0.1",
     port: Annotated[int, _PORT] = 8000,
+    ssl_certfile: Annotated[str | None, _CERTFILE] = None,
+    ssl_keyfile: Annotated[str | None, _KEYFILE] = None,
 ) -> None:
     """Print a config file for `serve deploy`, KubeRay or `paceline serve --config`."""
-    print(yaml.safe_dump(serve_config(settings, host, port), sort_keys=False), end="")
+    tls = {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
+    values = serve_config(settings, host, port)
+    values["http_options"] |= tls_options(tls, here=False)
+    print(yaml.safe_dump(values, sort_keys=False), end="")

@@ -26,7 +26,7 @@ class Drafter:
     async def __init__(  # type: ignore[misc]  # Serve awaits it, on the replica's event loop.
         self, settings: Settings, models: Models, gpu_share: float, router: Handle
     ) -> None:
-        prepare()
+        prepare(settings.log_format)
         # Here, so that the processes that only bind this class never load torch.
         from paceline.loading.engines import load_drafter
         from paceline.serving.learning import Promotions

@@ -17,7 +17,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from paceline.config import API_KEY_VARIABLE, Settings
-from paceline.deployments.calls import Handle, cancel, send
+from paceline.deployments.calls import Handle, call, cancel, send
 from paceline.deployments.health import ClusterView
 from paceline.deployments.replica import describe, prepare
 from paceline.deployments.rollout import fit_of, wait_for_turn
@@ -27,11 +27,13 @@ from paceline.frontend.frontend import Frontend
 from paceline.frontend.reply.account import Account
 from paceline.http.access import warn_if_open
 from paceline.http.api import create_app
+from paceline.http.teams import Teams
 from paceline.loading.models import Models
 from paceline.router.policy import SpeculationOptions
 from paceline.router.router import Replica
 from paceline.serving.failover import Alive, Superseded, with_failover
 from paceline.serving.metrics import IngressMetrics
+from paceline.serving.tracing import Tracing, traced
 from paceline_workers.errors import PacelineError
 from paceline_workers.requests import Commit, Request
 
@@ -45,9 +47,11 @@ class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits it, on the replica's event loop.
         self, settings: Settings, models: Models, router: Handle, targets: Handle
     ) -> None:
-        prepare()
+        prepare(settings.log_format)
         self._targets: Any = targets.options(method_name="generate", stream=True)
-        self._settings, self._api_key = settings, os.environ.get(API_KEY_VARIABLE)
+        self._settings, api_key = settings, os.environ.get(API_KEY_VARIABLE)
+        self._teams = Teams(settings, api_key, partial(call, router.exchange))
+        self._tracing = Tracing(url) if (url := settings.otlp_traces_endpoint) else None
         self._streams, self._metrics = 0, IngressMetrics()
         self._frontend = Frontend(models, self._generate, self._ended)
         with contextlib.suppress(PacelineError):  # Requests that need it will hear why.
@@ -57,13 +61,18 @@ class Ingress:
             settings, router, models.vocabulary, self._describe, self._frontend.set_length
         )
         client = await asyncio.to_thread(_get_global_client)
-        warn_if_open(client.http_config.host if client else None, self._api_key)
+        warn_if_open(client.http_config.host if client else None, api_key or settings.api_keys)
         await wait_for_turn(router, self._describe)
         await self._cluster.replicas()
         self._started = True
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._frontend, self._cluster, self._settings, self._api_key)
+        return create_app(self._frontend, self._cluster, self._settings, self._teams, self._tracing)
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the replica has drained."""
+        if tracing := getattr(self, "_tracing", None):
+            await asyncio.to_thread(tracing.close)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: self._streams / self._settings.streams_per_ingress}
@@ -75,12 +84,12 @@ class Ingress:
             raise Overloaded(f"the server already holds its limit of {MAX_STREAMS} streams")
         self._streams += 1
         try:
-            attempt = partial(self._attempt, speculation)
-            losses = self._metrics.count_failover
-            stream = with_failover(request, attempt, self._cluster.targets, losses)
-            async with aclosing(stream):
-                async for commits in stream:
-                    yield commits
+            with traced(request, partial(self._attempt, speculation)) as attempt:
+                losses = self._metrics.count_failover
+                stream = with_failover(request, attempt, self._cluster.targets, losses)
+                async with aclosing(stream):
+                    async for commits in stream:
+                        yield commits
         finally:
             self._streams -= 1
 
@@ -90,12 +99,12 @@ class Ingress:
             prompt = self._frontend.tokenizer.decode(
                 account.request.prompt, skip_special_tokens=False
             )
-            logger.info("%s text=%r", account, prompt)
+            logger.info("%s text=%r", account, prompt, extra={"fields": account.facts})
         else:
-            logger.info("%s", account)
+            logger.info("%s", account, extra={"fields": account.facts})
 
     def _describe(self) -> Replica:
-        metrics = self._metrics.collect(self._streams)
+        metrics = self._metrics.collect(self._streams) + self._teams.collect()
         return describe(
             "ingress", self._streams, metrics=metrics, fit=self._fit, serving=self._started
         )

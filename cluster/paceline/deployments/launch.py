@@ -20,12 +20,15 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from paceline.config import API_KEY_VARIABLE, Settings
+from paceline.deployments.https import tls_options
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 from paceline.deployments.serve_config import APPLICATION, CONTROLLER_OPTIONS
 from paceline.frontend.preflight import resolve_models
+from paceline.http.keys import KeyRing
 from paceline.loading.choices import split_drafter
 from paceline.loading.models import Models, local_gpus
 from paceline.loading.placement import check_gpus
+from paceline.logs import configure_logging
 from paceline_workers.errors import PacelineError
 
 if TYPE_CHECKING:
@@ -61,10 +64,12 @@ def run(
     port: int | None,
     address: str | None,
     api_key: str | None,
+    **tls: str | None,
 ) -> None:
-    """`host` and `port` take the place of a config file's."""
+    """`host`, `port` and Serve's options for `tls` take the place of a config file's."""
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         _interrupt_on_signals()
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It takes two requests' lines for one.
         if address is None:
             stack.enter_context(_private_environment())
         config = None
@@ -75,6 +80,12 @@ def run(
             config = read_config(source)
             source, http = config.settings, config.schema.http_options.model_dump()
         http |= {"host": host or http["host"], "port": port or http["port"]}
+        http |= {name: path for name, path in tls.items() if path is not None}
+        http |= tls_options(http, here=address is None)
+        _log_as(source.log_format)
+        if source.api_keys and address is None:
+            path = os.path.abspath(os.path.expanduser(source.api_keys))
+            source = source.model_copy(update={"api_keys": KeyRing(None, path).path})
         if address is None:
             stack.enter_context(_reserve_port(http["host"], http["port"]))
         models = resolve_models(source)
@@ -99,6 +110,14 @@ def _reserve_port(host: str, port: int) -> Iterator[None]:
             reason = str(getattr(error, "strerror", "not a host name")).partition(" (")[0]
             raise PacelineError(f"cannot listen on {host}:{port}: {reason}") from None
         yield
+
+
+def _log_as(log_format: str) -> None:
+    if log_format == "json":
+        from ray._private import ray_constants
+
+        configure_logging(log_format)
+        ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
 
 
 def _interrupt_on_signals() -> None:
@@ -201,14 +220,18 @@ def _serve(
     host, port = client.http_config.host, client.http_config.port
     if (host, port) != (http["host"], http["port"]):
         raise PacelineError(f"Serve already runs there with --host {host} --port {port}")
+    if (certificate := client.http_config.ssl_certfile) != http.get("ssl_certfile"):
+        how = f"with --ssl-certfile {certificate}" if certificate else "without TLS"
+        raise PacelineError(f"Serve already runs there {how}")
+    url = f"{'https' if certificate else 'http'}://{host}:{port}"
     name = config.applications[0].name if config else APPLICATION
     try:
         if config:
-            client.deploy_apps(_complete(config, models, api_key))
+            client.deploy_apps(_complete(config, settings, models, api_key))
             client._wait_for_application_running(name)
         else:
             serve.run(bind(settings, models, api_key), name=name)
-        logger.info("Serving %s at http://%s:%d/v1, with a page at /", models.name, host, port)
+        logger.info("Serving %s at %s/v1, with a page at /", models.name, url)
         while True:
             time.sleep(3600)
     except RuntimeError:
@@ -227,7 +250,9 @@ def _serve(
             time.sleep(0.5)
 
 
-def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "ServeDeploySchema":
+def _complete(
+    config: "ServeDeploySchema", settings: Settings, models: Models, key: str | None
+) -> "ServeDeploySchema":
     """The builder runs in another process, with another home and environment."""
     (application,) = config.applications
     paths = {"model": models.target, "drafter": models.drafter}
@@ -242,6 +267,8 @@ def _complete(config: "ServeDeploySchema", models: Models, key: str | None) -> "
         application.args["chat_template"] = models.chat_template
     if models.learn:
         application.args["learn"] = models.learn
+    if settings.api_keys:
+        application.args["api_keys"] = settings.api_keys
     if key:
         variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: key}
         application.runtime_env = application.runtime_env | {"env_vars": variables}

@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class Rank:
-    def __init__(self) -> None:
-        configure_logging()
+    def __init__(self, log_format: str) -> None:
+        configure_logging(log_format)
         self._cards = gpu_ids()
 
     def cards(self) -> list[str]:
@@ -37,9 +37,9 @@ class Rank:
 class Ranks:
     """Rank 0's hold on the others, which live as long as their handles."""
 
-    def __init__(self, count: int, gpu_share: float) -> None:
+    def __init__(self, count: int, gpu_share: float, log_format: str = "text") -> None:
         self.cards = gpu_ids()
-        self._actors = {rank: _start(rank, gpu_share) for rank in range(1, count)}
+        self._actors = {rank: _start(rank, gpu_share, log_format) for rank in range(1, count)}
 
     async def share_cards(self) -> None:
         """CUDA reads the list once, so this must come before anything uses it."""
@@ -53,12 +53,12 @@ class Ranks:
         return self._actors[rank]
 
 
-def _start(rank: int, gpu_share: float) -> Any:
+def _start(rank: int, gpu_share: float, log_format: str) -> Any:
     group = ray.util.get_current_placement_group()
     assert group
     bundle = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
     actor = ray.remote(Rank).options(num_cpus=0, num_gpus=gpu_share, scheduling_strategy=bundle)
-    return actor.remote()
+    return actor.remote(log_format)
 
 
 def _show(cards: list[str], rank: int) -> None:

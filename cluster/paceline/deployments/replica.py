@@ -11,10 +11,11 @@ from paceline.logs import configure_logging
 from paceline.router.router import Replica, Role
 
 
-def prepare() -> None:
+def prepare(log_format: str = "text") -> None:
     """The first line of every deployment's constructor."""
     confine_replica()
-    configure_logging()
+    pool = serve.get_replica_context().deployment
+    configure_logging(log_format, deployment=pool, replica=replica_id())
 
 
 def replica_id() -> str:

@@ -36,8 +36,8 @@ class Target:
         router: Handle,
         drafters: Handle | None,
     ) -> None:
-        prepare()
-        ranks = Ranks(settings.tensor_parallel_size, gpu_share)
+        prepare(settings.log_format)
+        ranks = Ranks(settings.tensor_parallel_size, gpu_share, settings.log_format)
         await ranks.share_cards()
         # Here, so that the processes that only bind this class never load torch.
         from paceline.deployments.leases import Leases

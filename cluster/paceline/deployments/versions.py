@@ -18,7 +18,7 @@ from paceline.loading.models import Models
 _INGRESS = {"name", "aliases", "served_model_name", "template_options"}
 _INGRESS |= {"allowed_origins", "strict_requests", "response_store_bytes"}
 _INGRESS |= {*FRONTEND_SETTINGS, "sampling", "enable_log_requests", "streams_per_ingress"}
-_INGRESS |= {"targets", "drafters"}
+_INGRESS |= {"targets", "drafters", "api_keys", "otlp_traces_endpoint"}
 _DRAFTER = {"drafter", "sources", "fallbacks", *DRAFTER_OVERRIDES, "drafter_quantization"}
 _DRAFTER |= {"drafter_utilization", "drafter_gpus", "drafter_nodes", "projected_width"}
 _TARGET = {"max_queued_requests", "tensor_parallel_size", "learn_max_bytes"}

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import logging
-import secrets
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
@@ -12,7 +11,10 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.http.errors import error_response
+from paceline.http.keys import UNRESTRICTED
 from paceline.http.page import PAGE_FILES
+from paceline.http.teams import Caller, Teams
+from paceline.logs import log_context
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +30,21 @@ def given_keys(headers: Headers) -> tuple[str, str]:
 class RequireKey:
     """Outside the routes, so that a new route is closed unless it is listed here."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, teams: Teams) -> None:
+        self._app, self._teams = app, teams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or get_route_path(scope) in _OPEN or self._has_key(scope):
+        if scope["type"] != "http" or get_route_path(scope) in _OPEN:
             await self._app(scope, receive, send)
+        elif key := self._teams.ring.find(given_keys(Headers(scope=scope))):
+            named = {} if key is UNRESTRICTED else {"key_name": key.name}
+            with Caller(self._teams, key) as scope["caller"], log_context(**named):
+                await self._app(scope, receive, send)
         else:
             refusal = await error_response(
                 HTTPConnection(scope), HTTPException(401, "the API key is missing or wrong")
             )
             await refusal(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        given = given_keys(Headers(scope=scope))
-        return any(secrets.compare_digest(each.encode("latin-1"), self._key) for each in given)
 
 
 def warn_if_open(host: str | None, key: str | None) -> None:

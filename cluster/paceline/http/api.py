@@ -22,6 +22,7 @@ from paceline.http.dialects.chat import ChatBody
 from paceline.http.dialects.completions import CompletionBody
 from paceline.http.dialects.responses import ResponsesBody
 from paceline.http.errors import error_response
+from paceline.http.identity import REQUEST_ID_HEADER, Identify
 from paceline.http.openapi import described, document
 from paceline.http.operations import Cluster, operation_routes
 from paceline.http.page import page_routes
@@ -31,7 +32,9 @@ from paceline.http.skipping import HEADER, SkipReporter
 from paceline.http.store import Store, UserStore
 from paceline.http.stored import stored_routes
 from paceline.http.streaming import EventStream
+from paceline.http.teams import PRIORITY_HEADER, Caller, Teams
 from paceline.http.tokens import token_routes
+from paceline.serving.tracing import Tracing
 from paceline_workers.errors import PacelineError
 
 DIALECTS: dict[str, tuple[type[Body], type[BaseModel]]] = {
@@ -48,7 +51,7 @@ async def _whole(reply: Reply) -> Response:
 
 
 def create_app(
-    frontend: Frontend, cluster: Cluster, settings: Settings, api_key: str | None = None
+    frontend: Frontend, cluster: Cluster, settings: Settings, teams: Teams, tracing: Tracing | None
 ) -> FastAPI:
     app = FastAPI(title="Paceline", version=version("paceline"), openapi_url=None)
     created = int(time.time())
@@ -66,12 +69,16 @@ def create_app(
     def add_dialect(path: str, kind: type[Body], shape: type[BaseModel]) -> None:
         @app.post(f"/v1/{path}", name=path, **described(shape, kind, streams=True))
         async def generate(request: Request) -> Response:
+            caller: Caller = request.scope["caller"]
+            await caller.admit()
             skipped, values = set[str](), await read_json(request)
-            origin = Origin(path, values, request.headers.get("Last-Event-ID"))
+            origin = Origin(path, caller.key.name, values, request.headers.get("Last-Event-ID"))
             body = kind.read(values, skipped if kind.skips else None)
             body.recall(UserStore(store, request.headers, body.cache_salt), skipped)
+            lowered = caller.restrict(body)
             reply = await body.start(frontend.seeded(origin.seed))
-            headers = reporter.headers(skipped | reply.answer.unenforced)
+            headers = reporter.headers(skipped | reply.answer.unenforced) | lowered
+            caller.charge(reply.answer)
             response = EventStream(Events(reply, origin)) if body.stream else await _whole(reply)
             response.headers.update(headers)
             return response
@@ -91,7 +98,7 @@ def create_app(
     @app.get("/openapi.json", include_in_schema=False)
     @cache
     def openapi() -> Json:
-        return document(app, keyed=bool(api_key))
+        return document(app, keyed=teams.ring.required)
 
     for routes in (
         token_routes(frontend, reporter),
@@ -102,8 +109,8 @@ def create_app(
         app.include_router(routes)
     for failure in (PacelineError, HTTPException, Exception):
         app.add_exception_handler(failure, error_response)
-    if api_key:
-        app.add_middleware(RequireKey, api_key)
+    app.add_middleware(RequireKey, teams)
+    app.add_middleware(Identify, tracing)
     if (
         origins := settings.allowed_origins
     ):  # Added last, it runs first: a browser's preflight has no key.
@@ -112,6 +119,6 @@ def create_app(
             origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[HEADER],
+            expose_headers=[HEADER, PRIORITY_HEADER, REQUEST_ID_HEADER, "Retry-After"],
         )
     return app

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 from paceline.errors import (
     ContextFull,
     Diverged,
+    OverLimit,
     Overloaded,
     TooLarge,
     Unavailable,
@@ -24,6 +25,7 @@ _KINDS: list[tuple[type[Exception], int, str, str | None]] = [
     (Diverged, 409, "invalid_request_error", "stream_diverged"),
     (TooLarge, 413, "invalid_request_error", "request_too_large"),
     (Overloaded, 429, "rate_limit_error", "queue_full"),
+    (OverLimit, 429, "rate_limit_error", "rate_limit_exceeded"),
     (Unavailable, 503, "server_error", "unavailable"),
     (PacelineError, 400, "invalid_request_error", None),
 ]
@@ -56,4 +58,6 @@ def describe_error(error: Exception, anthropic: bool = False) -> tuple[int, Json
 async def error_response(request: HTTPConnection, error: Exception) -> JSONResponse:
     status, body = describe_error(error, anthropic="/v1/messages" in request.scope["path"])
     headers = error.headers if isinstance(error, HTTPException) else None
-    return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else headers)
+    if status in (429, 503):
+        headers = {"Retry-After": str(error.seconds if isinstance(error, OverLimit) else 1)}
+    return JSONResponse(body, status, headers)

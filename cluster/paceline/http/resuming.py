@@ -61,7 +61,7 @@ class Position(NamedTuple):
         if position.write(request) != text:
             raise PacelineError(
                 "Last-Event-ID was altered, or is from another request: "
-                "to resume a stream, send the same body to the same route"
+                "to resume a stream, send the same body to the same route, with the same API key"
             )
         return position
 
@@ -69,10 +69,10 @@ class Position(NamedTuple):
 class Origin:
     """What a stream is generated from: its request, and a seed that is new unless it resumes."""
 
-    def __init__(self, route: str, body: Json, last_event_id: str | None) -> None:
+    def __init__(self, route: str, key_name: str, body: Json, last_event_id: str | None) -> None:
         if last_event_id and body.get("stream") is not True:
             raise PacelineError("Last-Event-ID needs stream to be true")
-        self.request = crc32(json.dumps([route, body], sort_keys=True).encode())
+        self.request = crc32(json.dumps([route, key_name, body], sort_keys=True).encode())
         self.last = Position.read(last_event_id, self.request) if last_event_id else None
         self.seed = self.last.seed if self.last else secrets.randbits(63)
 

@@ -65,7 +65,7 @@ if __name__ == "__main__":
     settings, models = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _yield_to_serving()
-    configure_logging()
+    configure_logging(settings.log_format)
     logging.getLogger("paceline.loading").setLevel(logging.WARNING)  # Its engines serve nobody.
     folder = LearningFolder(models.learn)
     with folder.lock.open("w") as lock:

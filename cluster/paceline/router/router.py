@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from prometheus_client.metrics_core import Metric
 
 from paceline.router.affinity import Candidate, choose_target
+from paceline.router.ledger import Ledger, Standing, Usage
 from paceline.router.policy import (
     Costs,
     RequestStats,
@@ -94,6 +95,7 @@ class Router:
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, Replica]] = {}
         self._targets: dict[str, Candidate] = {}
+        self._ledger = Ledger()
         self._informed_at = time.monotonic() + _GONE_AFTER_SECONDS
 
     async def report(self, replica: Replica) -> None:
@@ -121,6 +123,9 @@ class Router:
                 requests=self._targets[chosen].requests + 1
             )
         return chosen
+
+    async def exchange(self, ingress: str, usages: Mapping[str, Usage]) -> dict[str, Standing]:
+        return self._ledger.exchange(ingress, usages)
 
     async def replicas(self, metrics: bool = False) -> list[Replica] | None:
         """None while this router is too young to have heard from them all."""

@@ -73,6 +73,39 @@ class IngressMetrics:
         ]
 
 
+class KeyMetrics:
+    """By the key's name."""
+
+    def __init__(self) -> None:
+        self.running, self.requests, self.prompted, self.generated = (
+            Counter[str]() for _ in range(4)
+        )
+        self.refused = Counter[tuple[str, str]]()
+        """And by the limit."""
+
+    def collect(self, names: Iterable[str], stale: bool) -> list[Metric]:
+        """A key that has been removed keeps its counts."""
+        names = sorted({*names, *self.running})
+        running = GaugeMetricFamily(f"{_PREFIX}key_requests_running", "Open now.", labels=["key"])
+        refused = CounterMetricFamily(
+            f"{_PREFIX}key_requests_refused", "Requests over a limit.", labels=["key", "limit"]
+        )
+        for name in names:
+            running.add_metric([name], self.running[name])
+            for limit in ("max_concurrent", "tokens_per_minute"):
+                refused.add_metric([name, limit], self.refused[name, limit])
+        used = (
+            _counters(f"key_{metric}", meaning, "key", {name: counts[name] for name in names})
+            for metric, meaning, counts in (
+                ("requests", "Requests ended.", self.requests),
+                ("prompt_tokens", "Tokens of prompts.", self.prompted),
+                ("generation_tokens", "Tokens generated.", self.generated),
+            )
+        )
+        unusable = gauge("api_keys_stale", "1 while the file of keys cannot be used.", stale)
+        return [running, refused, *used, unusable]
+
+
 @dataclass
 class TargetMetrics:
     rounds: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(Mode), 0))

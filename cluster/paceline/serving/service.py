@@ -121,7 +121,7 @@ class TargetService:
         """The request's commits as they are made. Closing the stream frees all its state."""
         if request.adapter not in self._engine.model.adapters.numbers:
             raise UnknownModel(f"this target has no adapter {request.adapter!r}")
-        request = self._within_context(request)
+        request, arrived = self._within_context(request), time.time()
         logits_processor = (
             await self.grammars.logits_processor(request) if request.grammar else None
         )
@@ -132,7 +132,13 @@ class TargetService:
         if speculation.budget is None:
             speculation = replace(speculation, budget=self._budget)
         plan, link = self._plans.add(request, speculation), self.link
-        self._thread.call(lambda engine: engine.add(request, plan, link, logits_processor))
+
+        def add(engine: TargetEngine) -> None:
+            engine.add(request, plan, link, logits_processor)
+            if request.timed:
+                self._thread.timelines.follow(request.id, arrived)
+
+        self._thread.call(add)
         try:
             while True:
                 commits = await stream.get()

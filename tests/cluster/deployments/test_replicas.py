@@ -39,9 +39,9 @@ def test_a_call_is_cancelled_even_before_it_is_read(assigned):
 
 @pytest.mark.parametrize(("cards", "visible"), [([["5"], ["2"], ["7"]], "5,2,7"), ([[]] * 3, None)])
 def test_every_rank_sees_the_cards_of_all_and_takes_its_own(monkeypatch, cards, visible):
-    def start(rank, gpu_share):
+    def start(rank, gpu_share, log_format):
         with mock.patch.object(ranks, "gpu_ids", return_value=cards[rank]):
-            actor = ranks.Rank()
+            actor = ranks.Rank(log_format)
         return SimpleNamespace(
             cards=SimpleNamespace(remote=lambda: asyncio.sleep(0, actor.cards())),
             follow=SimpleNamespace(remote=actor.follow),
@@ -52,7 +52,7 @@ def test_every_rank_sees_the_cards_of_all_and_takes_its_own(monkeypatch, cards, 
 
     seen = []
     monkeypatch.setattr(ranks, "_start", start)
-    monkeypatch.setattr(ranks, "configure_logging", lambda: None)
+    monkeypatch.setattr(ranks, "configure_logging", lambda _: None)
     monkeypatch.setattr(ranks, "gpu_ids", lambda: cards[0])
     monkeypatch.setattr("paceline.loading.engines.follow_target", follow_target)
     with mock.patch.dict(os.environ):

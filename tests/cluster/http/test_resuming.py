@@ -15,6 +15,7 @@ from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
 from paceline.http import resuming, streaming
 from paceline.http.api import create_app
+from paceline.http.teams import Teams
 from paceline_workers.requests import Commit, Logprobs
 from tests.cluster.families import FAMILIES, WRITE
 from tests.cluster.harness import identified
@@ -50,7 +51,9 @@ class Ingress:
         settings = {"chat_template": FAMILY.template} | settings
         settings = Settings(model=MODELS["tokens"], drafter="lookup", **settings)
         frontend = Frontend(resolve_models(settings), self._target)
-        self.http = TestClient(create_app(frontend, None, settings))
+        self.http = TestClient(
+            create_app(frontend, None, settings, Teams(settings, None, None), None)
+        )
         self.tokenizer, self.pause, self.wrong_token = frontend.tokenizer, pause, None
         self._cuts = random.Random(0)
 

@@ -12,6 +12,7 @@ from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
 from paceline.http.api import create_app
 from paceline.http.dialects.response_tools import FreeformStream
+from paceline.http.teams import Teams
 from paceline_workers.requests import Commit
 from tests.cluster.families import ARGUMENTS, FAMILIES, TEXT, WRITE
 from tests.cluster.scripted import HELLO, MODELS
@@ -27,7 +28,7 @@ class Server:
         frontend = Frontend(resolve_models(settings), self._target)
         self.tokenizer, self._http = (
             frontend.tokenizer,
-            TestClient(create_app(frontend, None, settings)),
+            TestClient(create_app(frontend, None, settings, Teams(settings, None, None), None)),
         )
 
     async def _target(self, request, speculation):

@@ -48,7 +48,7 @@ class Client:
     async def run(self, body):
         settings = Settings(model=TINY, drafter="lookup", chat_template=TEMPLATES["plain"])
         frontend = Frontend(resolve_models(settings), self.target)
-        events = Events(await body.start(frontend), Origin("", {}, None))
+        events = Events(await body.start(frontend), Origin("", "", {}, None))
         await streaming.EventStream(events)({"type": "http"}, self.receive, self.send)
         assert self.freed
 

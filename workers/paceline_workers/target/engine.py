@@ -61,7 +61,7 @@ class TargetEngine:
         self.sequences: dict[str, Sequence] = {}
         self.draft_seconds = 0.0
         """A running mean of the time that one draft, or each depth of one, keeps it waiting."""
-        self._forward_seconds = self._drafted_at = 0.0
+        self._forward_seconds = self.drafted_at = 0.0
         self._grammar_time = GrammarTime()
 
     def add(
@@ -111,9 +111,9 @@ class TargetEngine:
         batch.rounds = self._grammar_time.ration(batch.rounds, self.scheduler.running)
         timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
         drafts = self._draft(batch, timeout)
-        self._drafted_at = time.perf_counter()
+        self.drafted_at = time.perf_counter()
         commits = self._verify(drafts, batch.chunks) if drafts or batch.chunks else []
-        self._time_drafts(drafts, self._drafted_at - began, timeout)
+        self._time_drafts(drafts, self.drafted_at - began, timeout)
         self._grammar_time.charge(drafts, time.perf_counter() - began)
         for commit in commits:
             if commit.finish_reason:
@@ -139,7 +139,7 @@ class TargetEngine:
         futures = self.verifier.futures
         if futures and draft.tokens and draft.tokens[0] in futures.ids:
             draft = Draft(futures.resolve(draft.tokens), draft.parents)
-            self._drafted_at = time.perf_counter()
+            self.drafted_at = time.perf_counter()
         return draft
 
     def _verify(
@@ -169,7 +169,7 @@ class TargetEngine:
             first_row += len(job.tokens)
         if self.model.taps:
             self.features.write(features, kept)
-        self._forward_seconds = time.perf_counter() - self._drafted_at
+        self._forward_seconds = time.perf_counter() - self.drafted_at
         if self.costs and not chunks:
             self.costs.observe([job.segment for job in jobs.values()], self._forward_seconds)
         return commits

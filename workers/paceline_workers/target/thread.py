@@ -9,6 +9,7 @@ from collections.abc import Callable
 from paceline_workers.requests import Commit
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.sequence import Sequence
+from paceline_workers.target.timeline import Timelines
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class EngineThread:
     ) -> None:
         self._on_finish = on_finish
         self._engine, self._on_commits, self._on_failure = engine, on_commits, on_failure
+        self.timelines = Timelines(engine)
         self.stepping_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[TargetEngine], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="target", daemon=True)
@@ -49,8 +51,8 @@ class EngineThread:
         handed_at = 0.0
         try:
             while self._take_calls():
-                self.stepping_since = time.monotonic()
-                commits = self._engine.step(self._on_finish)
+                self.stepping_since, began = time.monotonic(), time.time()
+                commits = self.timelines.stamp(self._engine.step(self._on_finish), began)
                 self.stepping_since = None
                 held += commits
                 urgent = any(commit.round is None or commit.finish_reason for commit in commits)

@@ -3,9 +3,9 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
-from paceline_workers.requests import Request, Round
+from paceline_workers.requests import Mode, Request, Round
 
 Ending = Literal["stop", "length", "abort", "rejected", "error"]
 
@@ -26,12 +26,19 @@ class Account:
         self.last_token_at = time.monotonic()
         self.first_token_at = self.first_token_at or self.last_token_at
 
-    def __str__(self) -> str:
-        """Holds none of the request's text."""
+    @property
+    def facts(self) -> dict[str, object]:
+        """They hold none of the request's text."""
         modes = Counter(each.mode for each in self.rounds)
-        return (
-            f"Request {self.request.id} ended={self.ending} prompt={len(self.request.prompt)} "
-            f"cached={self.cached_tokens} output={self.tokens} "
-            f"seconds={time.monotonic() - self.began:.2f} "
-            f"off={modes['off']} chain={modes['chain']} tree={modes['tree']}"
-        )
+        return {
+            "ended": self.ending,
+            "prompt": len(self.request.prompt),
+            "cached": self.cached_tokens,
+            "output": self.tokens,
+            "seconds": round(time.monotonic() - self.began, 2),
+            **{mode: modes[mode] for mode in get_args(Mode)},
+        }
+
+    def __str__(self) -> str:
+        facts = " ".join(f"{name}={value}" for name, value in self.facts.items())
+        return f"Request {self.request.id} {facts}"
