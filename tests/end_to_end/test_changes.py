@@ -8,11 +8,11 @@ import yaml
 
 from tests.cluster.harness import eventually
 from tests.end_to_end.nodes import private_environment
-from tests.end_to_end.probing import probing
+from tests.end_to_end.probing import check_probes_skip_the_ingress, probing
 from tests.end_to_end.test_deploy import DEPLOY, Head, shrunk
 from tests.end_to_end.test_faults import tiny_prompt
 from tests.end_to_end.traffic import Traffic
-from tests.support import GOLDEN, PROMPT, TINY
+from tests.support import DSPARK, GOLDEN, PROMPT, TINY
 
 pytestmark = pytest.mark.long
 
@@ -56,6 +56,7 @@ def under_load(folder, drafters):
             traffic = Traffic(cluster, tiny_prompt, max_tokens=200)
             changing = Changing(head, config, cluster)
             eventually(lambda: changing.status() == "RUNNING")
+            check_probes_skip_the_ingress(cluster)
             with traffic.flowing(at_once=3), probing(cluster) as answers:
                 yield changing
             print(f"{len(traffic.texts)} streams; longest pause {traffic.longest_pause:.1f} s")
@@ -83,6 +84,9 @@ def test_a_failed_rollout_leaves_the_old_version_serving(tmp_path):
         eventually(lambda: changing.cluster.sizes()["ingresses"] == 2)
         eventually(lambda: changing.cluster.sizes()["drafters"] == 2)
         assert changing.drafts()
-        repaired = changing.deploy("RUNNING", kv_cache_memory_bytes=None)
-        assert repaired == {"drafters", "targets", "ingresses"}
+        old = {"model": TINY, "drafter": DSPARK, "kv_cache_memory_bytes": None}
+        assert changing.deploy("RUNNING", **old) == set()
+        eventually(lambda: changing.cluster.sizes() == changing.sizes)
+        revised = changing.deploy("RUNNING", model=revision)
+        assert revised == {"drafters", "targets", "ingresses"}
         eventually(changing.drafts)

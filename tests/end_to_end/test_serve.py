@@ -18,6 +18,7 @@ from paceline.deployments.loopback import private_ray_environment
 from tests.cluster.fan_out import FAN_OUTS, check_fan_outs
 from tests.cluster.harness import eventually
 from tests.end_to_end.cluster import Cluster, free_port
+from tests.end_to_end.probing import check_probes_skip_the_ingress
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
 
 pytestmark = [pytest.mark.ray, pytest.mark.download]
@@ -111,6 +112,10 @@ def test_a_stream_waits_for_its_dead_target_s_replacement(cluster, plain):
     assert chat(cluster, "tree", 200, lambda: os.kill(target["pid"], signal.SIGKILL))[0] == plain
     eventually(lambda: chat(cluster, "tree", 40)[1]["accepted"], seconds=120)
     eventually(lambda: cluster.requests_held() == [0, 0])
+
+
+def test_probes_are_answered_while_the_ingress_is_frozen(cluster):
+    check_probes_skip_the_ingress(cluster)
 
 
 def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):

@@ -6,6 +6,7 @@ A probe that went on to an ingress would wait behind every request that came bef
 import asyncio
 import math
 import time
+from functools import partial
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
@@ -19,8 +20,9 @@ from paceline.http.errors import error_response
 
 POLL_SECONDS = 1.0
 PATIENCE_SECONDS = 30.0
-"""How long an answer stands while no ingress gives another."""
+"""How long an answer stands while nothing comes from any ingress."""
 _ASK_ANOTHER_SECONDS = 5.0
+_GIVE_WAY_SECONDS, _TURNS_TO_ARRIVE = 0.5, 3
 _REFUSALS = {"/health": "the replicas are not ready", "/live": "no ingress answers"}
 
 
@@ -31,19 +33,44 @@ def middlewares() -> list[Middleware]:
 class Probes:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._passed_at = dict.fromkeys(_REFUSALS, -math.inf)
+        self._passing, self._heard_at = dict.fromkeys(_REFUSALS, False), -math.inf
+        self._arrivals, self._seen, self._starting = 0, 0, asyncio.Lock()
         self._polling = asyncio.create_task(self._keep_polling())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = get_route_path(scope) if scope.get("method") == "GET" else ""
         answer: ASGIApp
-        if path not in _REFUSALS or "origin" in Headers(scope=scope):  # CORS is the ingress's.
+        if path.startswith("/-/"):  # The proxy's own.
             answer = self._app
-        elif time.monotonic() - self._passed_at[path] < PATIENCE_SECONDS:
+        elif path not in _REFUSALS or "origin" in Headers(scope=scope):  # CORS is the ingress's.
+            await self._give_way()
+            answer, send = self._app, partial(self._pass_on, send)
+        elif self._passing[path] and time.monotonic() - self._heard_at < PATIENCE_SECONDS:
             answer = JSONResponse({"status": "ok"})
         else:
             answer = await error_response(HTTPConnection(scope), Unavailable(_REFUSALS[path]))
         await answer(scope, receive, send)
+
+    async def _pass_on(self, send: Send, message: Message) -> None:
+        """An ingress that replies is alive, however long a poll queues there."""
+        if message.get("status") == 200 or message.get("more_body"):
+            self._heard_at = time.monotonic()
+        await send(message)
+
+    async def _give_way(self) -> None:
+        """Requests start one at a time, and after the connections behind them have been read.
+
+        The loop accepts one connection a turn, and Serve takes milliseconds to start a request.
+        So a probe behind a burst of them would wait for it all.
+        """
+        self._arrivals += 1
+        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+        async with self._starting:
+            await asyncio.sleep(0)
+            while self._seen != self._arrivals and time.monotonic() < deadline:
+                self._seen = self._arrivals
+                for _ in range(_TURNS_TO_ARRIVE):
+                    await asyncio.sleep(0)
 
     async def _keep_polling(self) -> None:
         """One frozen ingress must not silence the others, so a slow poll is left to run."""
@@ -59,8 +86,8 @@ class Probes:
         if status not in (200, 404, 503):  # That ingress died or hung, and another may answer.
             return
         draining = await self._get("/-/healthz") != 200
-        for path, passed in ("/live", status != 404), ("/health", status == 200 and not draining):
-            self._passed_at[path] = time.monotonic() if passed else -math.inf
+        self._passing = {"/live": status != 404, "/health": status == 200 and not draining}
+        self._heard_at = time.monotonic()
 
     async def _get(self, path: str) -> int | None:
         statuses, body = list[int](), [{"type": "http.request"}]

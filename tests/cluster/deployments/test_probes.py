@@ -1,6 +1,7 @@
 """The proxy's answers to probes, in front of a scripted application."""
 
 import asyncio
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -9,7 +10,7 @@ from starlette.responses import Response
 from paceline.deployments import probes
 
 
-def statuses(*polled, draining=False):
+def statuses(*polled, draining=False, meanwhile=None):
     """Of `/live` and `/health`, once the polls have had these answers. None never answers."""
     script, used_up = list(polled), asyncio.Event()
 
@@ -26,6 +27,8 @@ def statuses(*polled, draining=False):
         transport = httpx2.ASGITransport(probes.Probes(application))
         async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
             await used_up.wait()
+            if meanwhile:
+                await meanwhile(http)
             return [(await http.get(path)).status_code for path in ("/live", "/health")]
 
     return asyncio.run(probe())
@@ -53,9 +56,33 @@ def test_the_last_answer_stands_while_the_ingress_is_busy(polled, expected):
     assert statuses(*polled) == expected
 
 
-def test_an_answer_does_not_stand_for_ever(monkeypatch):
-    monkeypatch.setattr(probes, "PATIENCE_SECONDS", 0)
-    assert statuses(200) == [503, 503]
+@pytest.mark.parametrize(("path", "expected"), [("/-/healthz", 503), ("/v1/models", 200)])
+def test_an_old_answer_stands_only_while_an_ingress_replies(monkeypatch, path, expected):
+    async def later(http):
+        monkeypatch.setattr(probes, "time", SimpleNamespace(monotonic=lambda: 1e12))
+        await http.get(path)
+
+    assert statuses(200, meanwhile=later) == [expected] * 2
+
+
+def test_a_probe_overtakes_the_burst_that_it_came_behind(monkeypatch):
+    """Connections arrive one a turn of the loop, as they are accepted."""
+    monkeypatch.setattr(probes, "_GIVE_WAY_SECONDS", 600)
+    answered = []
+
+    async def burst():
+        transport = httpx2.ASGITransport(probes.Probes(Response()))
+        async with (
+            httpx2.AsyncClient(transport=transport, base_url="http://test") as http,
+            asyncio.TaskGroup() as group,
+        ):
+            for path in [*(f"/{number}" for number in range(30)), "/live"]:
+                task = group.create_task(http.get(path))
+                task.add_done_callback(lambda _, path=path: answered.append(path))
+                await asyncio.sleep(0)
+
+    asyncio.run(burst())
+    assert answered == ["/live", *(f"/{number}" for number in range(30))]
 
 
 def test_a_draining_proxy_is_live_and_not_ready():
