@@ -10,6 +10,7 @@ from paceline_workers.errors import PacelineError
 from paceline_workers.models.target import TargetModel
 from tests.gpu.device import DEVICE, LONG_IF_INTERPRETED, triton
 from tests.support import TARGETS
+from tests.workers.drafter.test_gemma_blocks import largest_error
 
 LONG = "mixtral", "phi3", "qwen3next", "gemma3", "gemma4moe", "gptoss"
 
@@ -31,6 +32,10 @@ def test_a_prompt_past_the_window_then_a_tree_then_a_plain_row(name):
         errors += [logits[node] - expected["logits"][row] for node, row in enumerate(rows) if row]
     print(f"The largest error of {name} is {(error := torch.cat(errors).abs().max()):.1e}")
     assert error < 2e-4
+
+
+def test_a_drafter_with_gemma_s_layers(tmp_path):
+    assert largest_error(tmp_path / "drafter", k_eq_v=True, on=triton()) < 2e-4
 
 
 def test_gemma_3_is_refused_in_float16():

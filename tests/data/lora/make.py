@@ -61,6 +61,7 @@ def make_pair(base, prompt, out, spread):
     for name, config in PAIR.items():
         adapted = adapt(model, out / name, spread, **config)
         expected[name], model = greedy(adapted, prompt), adapted.unload()
+    assert len(set(map(tuple, expected.values()))) == 3, "an adapter is too weak to show"
     (out / "expected.json").write_text(json.dumps({"prompt": prompt, "tokens": expected}) + "\n")
 
 
@@ -83,7 +84,7 @@ with torch.no_grad():
     if sys.argv[1:]:
         text = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
         ids = AutoTokenizer.from_pretrained(sys.argv[1]).encode(text)
-        make_pair(sys.argv[1], ids, Path(sys.argv[2]), 0.03)
+        make_pair(sys.argv[1], ids, Path(sys.argv[2]), 0.4)
     else:
         tiny = HERE.parent / "golden" / "target"
         make_pair(tiny, json.loads((tiny / "expected.json").read_text())["prompt_ids"], HERE, 0.05)
