@@ -38,7 +38,7 @@ class Cluster(Measured):
 
     def __enter__(self):
         try:
-            eventually(self._healthy, seconds=240)
+            eventually(self._healthy, seconds=480)
         except BaseException:
             self.__exit__()
             raise

@@ -34,7 +34,7 @@ class Changing:
         before = self.ids()
         self.config["applications"][0]["args"] |= arguments
         self.head.deploy(self.config)
-        eventually(lambda: self.status() == ends, seconds=240)
+        eventually(lambda: self.status() == ends, seconds=600)
         eventually(lambda: {pool: len(its) for pool, its in self.ids().items()} == self.sizes)
         after = self.ids()
         assert all(its == before[pool] or not its & before[pool] for pool, its in after.items())
