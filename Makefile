@@ -5,10 +5,11 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
 # The Triton that CUDA builds of the pinned torch carry. It is installed beside the tests' own.
 CUDA_TRITON := .venv/triton-3.7.1
+OLDEST_RAY := .venv/ray-2.58.0
 # Torch's threads must not spin, since the two workers share their cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup run check test test-long soak tools lint format gpu-rehearse gpu-check clean
+.PHONY: setup run check test test-long test-oldest-ray soak tools lint format gpu-rehearse gpu-check clean
 
 setup: .venv/installed
 
@@ -34,6 +35,10 @@ test: lint $(if $(filter Linux,$(shell uname)),$(CUDA_TRITON))
 # Hundreds of streams through faults, autoscaling, more layouts and more cards. About twenty minutes.
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
+
+# The tests that start a cluster, on the oldest Ray that pyproject.toml accepts.
+test-oldest-ray: $(OLDEST_RAY)
+	PYTHONPATH=$(abspath $<) $(BIN)/pytest -m 'ray and not long and not soak' $(ARGS)
 
 # Twenty minutes of mixed traffic, with each process's memory.
 soak: setup
@@ -62,7 +67,7 @@ format: setup
 gpu-rehearse: $(CUDA_TRITON)
 	PYTHONPATH=$< $(BIN)/python -m tools.gpu_rehearse $(ARGS)
 
-$(CUDA_TRITON): | setup
+$(CUDA_TRITON) $(OLDEST_RAY): | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ $(subst -,==,$(notdir $@))
 
 # Needs no `make setup`: it runs on the PYTHON that a GPU machine already has.

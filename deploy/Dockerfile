@@ -17,7 +17,8 @@ HEALTHCHECK --start-period=10m --timeout=3s CMD wget --quiet --output-document=-
 CMD ["paceline", "serve", "--host", "0.0.0.0"]
 
 FROM base AS cpu
-RUN pip install --no-deps torch --index-url https://download.pytorch.org/whl/cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps torch --index-url "$TORCH_INDEX"
 RUN --mount=target=/source,rw pip install /source && python -c "import paceline_kernels.cpu._core"
 USER 1000
 

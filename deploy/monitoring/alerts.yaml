@@ -68,3 +68,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests are computed twice for lack of cache. Add targets, or lower max_num_seqs.
+      - alert: PacelineKeysAreStale
+        expr: >-
+          max by (job) (paceline_api_keys_stale) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The file of API keys cannot be used, so the old keys still hold. The log says why.

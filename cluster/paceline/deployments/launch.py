@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only small messages pass through Ray.
 _PRIVATE_RAY_TUNING = {
+    "RAY_AUTH_MODE": "token",  # Not the default in Ray 2.58, where any local user could run code.
     "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would never finish draining.
