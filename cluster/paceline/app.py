@@ -40,11 +40,11 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     sizes = pool_sizes(settings)
     deployment = partial(_deployment, settings, models)
     router = deployment(Router, {}, settings.ingress_nodes).bind()
+    routed = {"request_router_config": {"request_router_class": _PREFERRING_ROUTER}}
     drafter = None
     if settings.drafter_replicas:
-        pool = deployment(Drafter, sizes["Drafter"], settings.drafter_nodes, drafter_gpus)
+        pool = deployment(Drafter, sizes["Drafter"] | routed, settings.drafter_nodes, drafter_gpus)
         drafter = pool.bind(settings, models, drafter_gpus, router)
-    routed = {"request_router_config": {"request_router_class": _PREFERRING_ROUTER}}
     ranks = settings.tensor_parallel_size
     pool = deployment(Target, sizes["Target"] | routed, settings.target_nodes, target_gpus, ranks)
     target = pool.bind(settings, models, target_gpus, router, drafter)

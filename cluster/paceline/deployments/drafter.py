@@ -45,10 +45,11 @@ class Drafter:
         await wait_for_turn(router, self._describe)
         self._started = True
 
-    async def lease(self, holder: str, features: str) -> AsyncIterator[Lease]:
+    async def lease(self, holder: str, features: str, **routing: object) -> AsyncIterator[Lease]:
         """Open until the target cancels it, so Serve counts the request and drains around it.
 
         Serve cancels nothing for a target that dies, so a lease also ends with its holder's link.
+        `routing` was for `PreferringRouter`.
         """
         if features != self._fit.features:
             return

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import ssl
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,9 @@ _warn_once = cache(logger.warning)
 
 class Leases:
     def __init__(self, drafters: Handle, features: str) -> None:
+        self.preferred: Sequence[str] = ()
+        """The replicas that leases ask for in turn."""
+        self._turns = itertools.count()
         self._lease: Any = drafters.options(method_name="lease", stream=True)
         self._holder, self._features = uuid.uuid4().hex, features
         self._links: dict[Lease, SocketLink] = {}
@@ -52,7 +56,8 @@ class Leases:
 
     @contextlib.asynccontextmanager
     async def _take(self) -> AsyncIterator[Link | None]:
-        response, link = send(self._lease, self._holder, self._features), None
+        prefer = self.preferred[next(self._turns) % len(self.preferred)] if self.preferred else None
+        response, link = send(self._lease, self._holder, self._features, prefer=prefer), None
         try:
             try:
                 async with asyncio.timeout(CALL_TIMEOUT_SECONDS):

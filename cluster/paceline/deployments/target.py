@@ -153,4 +153,6 @@ class Target:
             metrics += learning_metrics(learning.progress) if metrics else []
         replica = self._describe(details=details, metrics=metrics)
         plans: Plans = await call(self._router.plan, replica, load)
+        if self._leases:
+            self._leases.preferred = plans.drafters
         return plans

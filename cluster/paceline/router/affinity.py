@@ -1,7 +1,11 @@
-"""Which target a request should go to, as a pure function of what the targets report."""
+"""Which replicas a request should go to, as pure functions of what they report."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Drafter = TypeVar("Drafter")
+
+_HOME_SLICES = (3, 7, 1, 5, 0, 4, 2, 6)  # In an order of which every prefix is spread out.
 
 
 class Candidate(NamedTuple):
@@ -27,3 +31,12 @@ def choose_target(
         return not overloaded, max(depths, default=0), -requests
 
     return max(candidates, key=merit)
+
+
+def home_drafters(target: int, targets: int, drafters: Sequence[Drafter]) -> list[Drafter]:
+    """The drafters that a target's requests take in turn: those under its slice of the pool.
+
+    A target waits for the slowest of its drafters, so it should have few.
+    """
+    places = (target + (part + 0.5) / len(_HOME_SLICES) for part in _HOME_SLICES if drafters)
+    return [drafters[int(place / targets * len(drafters))] for place in places]

@@ -2,19 +2,20 @@
 
 A drafted node is worth its chance of being accepted, in tokens. It costs the time that one more
 row adds to the step, in which the whole batch could have made tokens at its present rate. That
-product is the row's price, and a request drafts while its nodes are worth theirs.
+product is the row's price, and a request drafts while its nodes are worth theirs. The drafter's
+time is priced alike, at the rate of all the targets that it keeps waiting.
 """
 
 import heapq
-import math
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
+from functools import lru_cache
 from typing import NamedTuple
 
-from paceline_workers.requests import Mode, Plan
+import numpy as np
+
+from paceline.router.costs import Array, Costs, Work
+from paceline_workers.requests import MAX_BUDGET, Mode, Plan
 
 MAX_CHOSEN_BUDGET = 32
 # When a guess is wrong, how often the next guess in line is right.
@@ -23,8 +24,9 @@ _RUNNER_UP = 0.35
 _EASY_ROUND = 0.25
 # ...from doubtful ones, where a second guess is this much likelier to be right.
 _DOUBTFUL_ROUND = 1.5
-# Two halves are never quite even, and may share their cores.
-_OVERLAP_MARGIN = 1.05
+# The prices that are tried for a row. At the first, a request drafts one node.
+_PRICES = np.array([*np.geomspace(1, 0.015, 39), 0])
+_ACCEPTANCE_LEVELS = 200
 
 
 @dataclass(frozen=True)
@@ -58,60 +60,17 @@ class RequestStats:
     context: int = 0
 
 
-class Work(NamedTuple):
-    """What a round of every request holds."""
+class Allocation(NamedTuple):
+    """An average round."""
 
+    counts: list[int]
+    """Each request's drafts."""
     rows: int
-    keys: int
-    """Summed over the rows, the positions that they attend to."""
-    drafting: int = 0
-    """Requests with drafts."""
-    depths: int = 0
-    """Summed over their trees."""
-
-    def with_draft(self, context: int, first: bool, deeper: bool) -> "Work":
-        return Work(self.rows + 1, self.keys + context, self.drafting + first, self.depths + deeper)
-
-
-@dataclass(frozen=True)
-class Costs:
-    steps: Mapping[int, float]
-    """Seconds for a step of so many rows, at two or more sizes starting with 1."""
-    draft: float
-    """Seconds that drafting for one request adds to a step."""
-    per_key: float = 0.0
-    """Seconds that a row adds for each position of its request's context."""
-    parallel: bool = False
-    """Whether the drafter can work while the target does."""
-    stepwise: bool = False
-    """Whether each depth of a draft takes `draft` again."""
-
-    def round(self, work: Work) -> float:
-        """Seconds for every request to have a turn, with overlap if that is quicker."""
-        whole = self.step(work.rows) + work.keys * self.per_key + self._drafting(work)
-        return min(whole, self.overlapped(work))
-
-    def overlapped(self, work: Work) -> float:
-        """Two steps of half the batch, each of which reads all the weights."""
-        if not self.parallel or work.drafting < 2:
-            return math.inf
-        verifying = 2 * self.step(-(-work.rows // 2)) + work.keys * self.per_key
-        return _OVERLAP_MARGIN * max(verifying, self._drafting(work))
-
-    def _drafting(self, work: Work) -> float:
-        return self.draft * (work.depths if self.stepwise else work.drafting)
-
-    @cached_property
-    def _curve(self) -> tuple[list[int], list[float]]:
-        sizes = sorted(self.steps)
-        return sizes, list(accumulate((self.steps[size] for size in sizes), max))
-
-    def step(self, rows: int) -> float:
-        """Piecewise linear, and continuing the last piece."""
-        sizes, seconds = self._curve
-        high = min(bisect_right(sizes, rows), len(sizes) - 1)
-        slope = (seconds[high] - seconds[high - 1]) / (sizes[high] - sizes[high - 1])
-        return seconds[high - 1] + slope * (rows - sizes[high - 1])
+    rate: float
+    """Tokens a second."""
+    price: float
+    """The least chance of a node that is drafted."""
+    overlap: bool
 
 
 def node_values(acceptance: float, branching: bool, count: int) -> list[float]:
@@ -128,73 +87,82 @@ def node_values(acceptance: float, branching: bool, count: int) -> list[float]:
     return values
 
 
-def choose_plans(costs: Costs, request_stats: Sequence[RequestStats]) -> list[Plan]:
-    """Plans for the requests that share a replica, to give it the most tokens per second."""
-    counts, (rows, *_), rate = _share_rows(costs, request_stats)
-    plans = []
-    for stats, count in zip(request_stats, counts, strict=True):
-        priced = stats.speculation.mode is None and count
-        plan = (
-            _priced_plan(costs, stats, count, rows - count, rate) if priced else Plan(budget=count)
-        )
-        plans.append(stats.speculation.constrain(plan))
-    return plans
+def allocate(costs: Costs, request_stats: Sequence[RequestStats]) -> Allocation:
+    """The drafts that give a replica the most tokens a second.
+
+    It tries every price of a row (the columns) with every number of drafting requests (the
+    rows). Those that must draft go first, and then those that accept most.
+    """
+    trees = np.array([_trees(each.speculation, _level(each)) for each in request_stats])
+    forced = np.array([each.speculation.mode is not None for each in request_stats])
+    order = np.lexsort((-trees[:, 1, 0], ~forced))
+    contexts = np.array([request_stats[index].context for index in order], float)[:, None]
+    nodes, gains, depths = trees[order].transpose(1, 0, 2)
+    passes = depths if costs.stepwise else np.minimum(depths, 1)
+
+    def summed(each: Array, by: np.ufunc = np.add) -> Array:
+        total = np.zeros((len(each) + 1, each.shape[1]))
+        by.accumulate(each, out=total[1:])
+        return total
+
+    size, all_keys = len(request_stats), contexts.sum()
+    rows, keys = size + summed(nodes), all_keys + summed(nodes * contexts)
+    work, tokens = Work(rows, keys, summed(passes), summed(passes, np.maximum)), summed(gains)
+    rates = [(size + tokens) / costs.round(work)]
+    if costs.parallel:  # Requests without drafts are in both halves.
+        drafting = nodes[:, :1] > 0
+        plain, plain_keys = size - summed(drafting), all_keys - summed(drafting * contexts)
+        seconds = costs.overlapped(work._replace(rows=rows + plain, keys=keys + plain_keys))
+        rates.append((size - plain > 1) * (size + plain + tokens) / seconds)
+    least = forced.sum()
+    allowed = np.array(rates)[:, least:]
+    overlap, extra, price = best = np.unravel_index(allowed.argmax(), allowed.shape)
+    counts = np.zeros(size, int)
+    counts[order[: least + extra]] = nodes[: least + extra, price]
+    rate, total = float(allowed[best]), size + int(counts.sum())
+    return Allocation(counts.tolist(), total, rate, _PRICES[price], bool(overlap))
 
 
-def overlap_pays(costs: Costs, request_stats: Sequence[RequestStats]) -> bool:
-    work = _share_rows(costs, request_stats)[1]
-    return costs.overlapped(work) == costs.round(work)
+def choose_plans(
+    costs: Costs, request_stats: Sequence[RequestStats], allocation: Allocation
+) -> list[Plan]:
+    """Each leaves room for an easy round, and lets the prices stop the drafter in the others."""
+    counts, rows, rate, price, overlap = allocation
+    own, ranks = np.array(counts)[:, None], np.arange(MAX_CHOSEN_BUDGET + 1)
+    steps = costs.step((rows - own) / (1 + overlap) + ranks)
+    attending = costs.per_key * np.array([each.context for each in request_stats])[:, None]
+    prices = np.maximum.accumulate((np.diff(steps) + attending) * rate, axis=1)
+    # Rows that are verified while the drafter is the slower part cost less than their time.
+    prices = np.where(ranks[1:] <= own, np.minimum(prices, price), prices)
+    misses = 1 - np.array([each.acceptance for each in request_stats])[:, None]
+    easy = (1 - _EASY_ROUND * misses) ** ranks[1:]
+    budgets = np.maximum(counts, (easy > prices).sum(axis=1)).tolist()
+    branches_pay = (_DOUBTFUL_ROUND * _RUNNER_UP * misses[:, 0] > prices[:, 1]).tolist()
+
+    def plan(index: int, speculation: SpeculationOptions) -> Plan:
+        if speculation.mode or not counts[index]:
+            return speculation.constrain(Plan(budget=counts[index]))
+        budget = min(budgets[index], speculation.budget or MAX_CHOSEN_BUDGET)
+        mode: Mode = "tree" if budget > 1 and branches_pay[index] else "chain"
+        asked = tuple(prices[index, :budget].tolist())
+        return Plan(mode, budget, asked, expected=counts[index], rate=rate * costs.sharers)
+
+    return [plan(index, each.speculation) for index, each in enumerate(request_stats)]
 
 
-def _share_rows(
-    costs: Costs, request_stats: Sequence[RequestStats]
-) -> tuple[list[int], Work, float]:
-    """The drafts for each request in an average round, their work, and the tokens per second."""
-    counts, offers, tokens = [], [], float(len(request_stats))
-    work = Work(len(request_stats), sum(stats.context for stats in request_stats))
-    for index, stats in enumerate(request_stats):
-        speculation = stats.speculation
-        limit = (
-            0
-            if speculation.mode == "off"
-            else MAX_CHOSEN_BUDGET
-            if speculation.budget is None
-            else speculation.budget
-        )
-        owed = limit if speculation.fixed else int(speculation.mode is not None)
-        counts.append(owed)
-        deepest = stats.acceptance  # The value of the node that would deepen the tree.
-        for rank, value in enumerate(node_values(deepest, speculation.mode != "chain", limit)):
-            if deeper := value == deepest:
-                deepest *= stats.acceptance
-            if rank < owed:
-                work, tokens = work.with_draft(stats.context, not rank, deeper), tokens + value
-            elif rank < MAX_CHOSEN_BUDGET:
-                offers.append((value, index, deeper))
-
-    best = (counts.copy(), work, tokens / costs.round(work))
-    for value, index, deeper in sorted(offers, reverse=True):
-        work = work.with_draft(request_stats[index].context, not counts[index], deeper)
-        counts[index] += 1
-        tokens += value
-        rate = tokens / costs.round(work)
-        if rate > best[2]:
-            best = (counts.copy(), work, rate)
-        elif rate < 0.7 * best[2]:
-            break
-    return best
+def _level(stats: RequestStats) -> int:
+    return round(stats.acceptance * _ACCEPTANCE_LEVELS)
 
 
-def _priced_plan(
-    costs: Costs, stats: RequestStats, count: int, other_rows: int, rate: float
-) -> Plan:
-    """Leave room for an easy round, and let the prices stop the drafter in the others."""
-    attending = costs.per_key * stats.context
-    steps = [costs.step(other_rows + n) + n * attending for n in range(MAX_CHOSEN_BUDGET + 1)]
-    prices = list(accumulate(((after - before) * rate for before, after in pairwise(steps)), max))
-    miss = 1 - stats.acceptance
-    easy = node_values(1 - _EASY_ROUND * miss, branching=False, count=MAX_CHOSEN_BUDGET)
-    budget = max(count, sum(value > price for value, price in zip(easy, prices, strict=True)))
-    branches_pay = budget > 1 and _DOUBTFUL_ROUND * _RUNNER_UP * miss > prices[1]
-    mode: Mode = "tree" if branches_pay else "chain"
-    return Plan(mode, budget, tuple(prices[:budget]), expected=count, rate=rate)
+@lru_cache(8192)
+def _trees(speculation: SpeculationOptions, level: int) -> Array:
+    """At each price: the nodes of a request's draft, their expected tokens, and its depth."""
+    acceptance, budget = level / _ACCEPTANCE_LEVELS, speculation.budget
+    if speculation.mode == "off" or budget == 0:
+        return np.zeros((3, len(_PRICES)))
+    limit = budget if budget and speculation.fixed else min(budget or MAX_BUDGET, MAX_CHOSEN_BUDGET)
+    values = np.array(node_values(acceptance, speculation.mode != "chain", limit))
+    nodes = (values[:, None] >= _PRICES).sum(axis=0).clip(limit if speculation.fixed else 1)
+    spine = np.cumprod(np.full(limit, acceptance))
+    depths = (spine[:, None] >= values[nodes - 1]).sum(axis=0).clip(1, nodes)
+    return np.array([nodes, values.cumsum()[nodes - 1], depths])

@@ -3,27 +3,26 @@
 It keeps nothing but the latest reports, so a new router is up to date within a heartbeat.
 """
 
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from prometheus_client.metrics_core import Metric
 
-from paceline.router.affinity import Candidate, choose_target
+from paceline.router.affinity import Candidate, choose_target, home_drafters
+from paceline.router.costs import Costs
 from paceline.router.ledger import Ledger, Standing, Usage
-from paceline.router.policy import (
-    Costs,
-    RequestStats,
-    SpeculationOptions,
-    choose_plans,
-    overlap_pays,
-)
+from paceline.router.policy import RequestStats, SpeculationOptions, allocate, choose_plans
 from paceline_workers.requests import Plan
 
 Role = Literal["target", "drafter", "ingress", "router"]
 
 HEARTBEAT_SECONDS = 1.0
+_REPORTS_A_SECOND = 500
+_CENSUS_SECONDS = 0.25
 _SUSPECT_AFTER_SECONDS, _GONE_AFTER_SECONDS = 3.0, 5.0
 
 
@@ -73,22 +72,37 @@ class Plans:
     newcomer: Plan
     """What the next request starts with, so that it never waits for the router."""
     overlap: bool = False
+    drafters: Sequence[str] = ()
+    """The replicas that its next requests should take in turn."""
+    pause: float = 0.0
+    """Seconds before it may report again, so that many targets cannot swamp the router."""
 
 
-def plan_load(load: Load) -> Plans:
-    running = dict(list(load.request_stats.items())[: load.max_num_seqs])
+def plan_load(load: Load, sharers: float = 1.0) -> Plans:
+    """`sharers` is how many targets with this load a drafter serves."""
+    costs = replace(load.costs, sharers=sharers)
+    running = dict(islice(load.request_stats.items(), load.max_num_seqs))
     request_stats = list(running.values())
-    plans = choose_plans(load.costs, request_stats) if request_stats else []
-    overlap = (
-        load.costs.parallel and len(request_stats) > 1 and overlap_pays(load.costs, request_stats)
-    )
     joined = [
         *request_stats[: load.max_num_seqs - 1],
         RequestStats(SpeculationOptions(), load.acceptance),
     ]
-    return Plans(
-        dict(zip(running, plans, strict=True)), choose_plans(load.costs, joined)[-1], overlap
-    )
+    foreseen = allocate(costs, joined)
+    [newcomer] = choose_plans(costs, joined[-1:], foreseen._replace(counts=foreseen.counts[-1:]))
+    if not running:
+        return Plans({}, newcomer)
+    allocation = allocate(costs, request_stats)
+    plans = choose_plans(costs, request_stats, allocation)
+    return Plans(dict(zip(running, plans, strict=True)), newcomer, allocation.overlap)
+
+
+class _Census(NamedTuple):
+    taken_at: float
+    targets: Mapping[str, int]
+    """Each one's place among them."""
+    requests: int
+    drafters: Mapping[str, Sequence[str]]
+    """By the features that they read."""
 
 
 class Router:
@@ -96,6 +110,7 @@ class Router:
         self._reports: dict[str, tuple[float, Replica]] = {}
         self._targets: dict[str, Candidate] = {}
         self._ledger = Ledger()
+        self._census = _Census(-math.inf, {}, 0, {})
         self._informed_at = time.monotonic() + _GONE_AFTER_SECONDS
 
     async def report(self, replica: Replica) -> None:
@@ -108,13 +123,20 @@ class Router:
         self._targets[replica.id] = Candidate(
             replica.requests, load.max_num_seqs, set(load.routing_hashes)
         )
-        return plan_load(load)
+        _, targets, requests, pools = self._recent_census()
+        drafters = pools.get(replica.fit.features, ())
+        sharers, own = 1.0, min(max(replica.requests, 1), load.max_num_seqs)
+        if load.costs.parallel and drafters:
+            sharers = max(1.0, requests / own / len(drafters))
+        return replace(
+            plan_load(load, sharers),
+            drafters=home_drafters(targets.get(replica.id, 0), len(targets) or 1, drafters),
+            pause=min(len(targets) / _REPORTS_A_SECOND, HEARTBEAT_SECONDS),
+        )
 
     async def route(self, routing_hashes: Sequence[bytes], avoid: Collection[str]) -> str | None:
         """The target for a request, which is counted there until that target next reports."""
-        oldest = time.monotonic() - _SUSPECT_AFTER_SECONDS
-        ready = {name for name, (at, each) in self._reports.items() if at > oldest and each.ready}
-        live = ready - set(avoid)
+        live = {each.id for each in self._ready()} - set(avoid)
         chosen = choose_target(
             {k: v for k, v in self._targets.items() if k in live}, routing_hashes
         )
@@ -137,3 +159,19 @@ class Router:
         return [
             each if metrics else replace(each, metrics=()) for _, each in self._reports.values()
         ]
+
+    def _ready(self) -> list[Replica]:
+        oldest = time.monotonic() - _SUSPECT_AFTER_SECONDS
+        return [each for at, each in self._reports.values() if at > oldest and each.ready]
+
+    def _recent_census(self) -> _Census:
+        if (now := time.monotonic()) > self._census.taken_at + _CENSUS_SECONDS:
+            places, requests, pools = dict[str, int](), 0, dict[str, list[str]]()
+            for each in sorted(self._ready(), key=lambda each: each.id):
+                if target := self._targets.get(each.id):
+                    places[each.id] = len(places)
+                    requests += min(target.requests, target.max_running)
+                elif each.role == "drafter" and each.serving:
+                    pools.setdefault(each.fit.features, []).append(each.id)
+            self._census = _Census(now, places, requests, pools)
+        return self._census

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from paceline.router.acceptance import Acceptance
-from paceline.router.policy import Costs, RequestStats, SpeculationOptions
+from paceline.router.costs import Costs
+from paceline.router.policy import RequestStats, SpeculationOptions
 from paceline.router.router import HEARTBEAT_SECONDS, Load, Plans
 from paceline_workers.requests import Commit, Plan, Request
 from paceline_workers.target.costs import StepCosts, lower_hull
@@ -89,24 +90,26 @@ class PlanFollower:
         misses = 0
         while True:
             self._changed.clear()
-            load = self._load(measured)
+            load, pause = self._load(measured), 0.0
             try:
-                self._adopt(await ask_router(load))
-                misses = 0
+                self._adopt(plans := await ask_router(load))
+                misses, pause = 0, plans.pause
             except Exception as error:
                 misses += 1
                 if misses == _ROUTER_MISSES_TO_WARN:
                     logger.warning("No answer from the router; plans stay as they are: %r", error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await asyncio.sleep(pause)
                     await self._changed.wait()
             await asyncio.sleep(_REPORT_DELAY_SECONDS)
 
     def _load(self, measured: StepCosts) -> Load:
         engine, overall = self._engine, self._acceptance.estimate()
         steps, remote = lower_hull(measured.steps), self._drafter_is_remote()
+        draft_pass, draft = engine.draft_costs.line()
         return Load(
-            Costs(steps, engine.draft_seconds, measured.per_key, remote, engine.drafting.stepwise),
+            Costs(steps, draft, measured.per_key, remote, engine.drafting.stepwise, draft_pass),
             {request_id: each.stats() for request_id, each in self._requests.items()},
             engine.scheduler.max_running,
             overall,

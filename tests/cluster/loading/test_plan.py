@@ -124,6 +124,18 @@ def test_a_small_model_is_planned_from_its_config_alone():
     assert described["card_bytes"] == whole["card_bytes"]
 
 
+def test_split_is_recommended_where_a_drafter_crowds_out_the_cache(tmp_path):
+    target, drafter = write_pair(tmp_path, "Qwen3-8B")
+    options = target, "--drafter", drafter, "--gpus", 5, "--gpu", "h100", "--requests"
+    roomy, crowded = plan(*options, 4), plan(*options, 100, "--gpu-memory", 21)
+    # One round of four tokens or so takes 7.5 ms, most of it to read 18 GB of weights.
+    assert 2000 < roomy["simulated"][0].pop("tokens_per_second") < 4000
+    assert roomy["simulated"][0] == {"placement": "colocated", "targets": 5, "drafters": 0}
+    assert "Simulated, not measured" in crowded["message"]
+    assert crowded["simulated"][0]["placement"] == "split"
+    assert not plan(*options, 1, "--prompt-tokens", 10**6)["simulated"]
+
+
 def test_cards_and_ranks(tmp_path):
     target, drafter = write_pair(tmp_path, "Qwen3-8B")
     asked = target, "--drafter", drafter, "--gpu-memory", 24
@@ -307,6 +319,11 @@ def test_a_config_alone_gives_the_same_plan_as_the_whole_model(tmp_path):
         ([TINY, "--gpus", 1, "--tensor-parallel-size", 2], "needs a GPU of its own"),
         ([f"{DSPARK}/config.json"], "is a drafter, not a target"),
         ([TARGETS / "llama/hf", "--drafter", f"{DSPARK}/config.json"], "was not made for"),
+        ([TINY, "--requests", 4], "give the kind of card with --gpu"),
+        ([TINY, "--gpu", "TPU"], "as one of L4"),
+        ([TINY, "--acceptance", 0.5], "need --requests"),
+        ([TINY, "--gpu", "L4", "--requests", 4, "--acceptance", "nan"], "between 0 and 1"),
+        ([TINY, "--gpu", "L4", "--requests", 4], "there is no draft model"),
         ([ROOT / "README.md"], "is not valid JSON"),
         ([ROOT / "docs"], "cannot read .*config.json"),
         (["owner/model-GGUF:Q4_K_M"], "with --weights Q4_K_M"),

@@ -1,26 +1,27 @@
 """The policy on made-up machines, and the router's memory."""
 
 import asyncio
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, strategies
 
-from paceline.router import router
+from paceline.router import policy, router
 from paceline.router.acceptance import EXPECTED_ACCEPTANCE, Acceptance
-from paceline.router.affinity import Candidate, choose_target
-from paceline.router.policy import (
-    Costs,
-    RequestStats,
-    SpeculationOptions,
-    choose_plans,
-    overlap_pays,
-)
+from paceline.router.affinity import Candidate, choose_target, home_drafters
+from paceline.router.costs import Costs, Work
+from paceline.router.policy import RequestStats, SpeculationOptions, allocate, node_values
 from paceline.router.router import Load, Replica, Router, plan_load
 from paceline_workers.requests import Plan, Round
 
 CPU = Costs({1: 0.0086, 2: 0.0088, 4: 0.0102, 8: 0.0156, 16: 0.0267, 32: 0.052}, draft=0.001)
 GPU = Costs({1: 0.010, 64: 0.0105, 128: 0.012, 256: 0.022}, draft=0.00002)
+
+
+def choose_plans(costs, request_stats):
+    return policy.choose_plans(costs, request_stats, allocate(costs, request_stats))
 
 
 def plan(costs, requests=1, acceptance=0.6):
@@ -176,8 +177,8 @@ def test_overlap_is_chosen_when_drafting_costs_more_than_reading_the_weights_twi
         [RequestStats(SpeculationOptions("tree", 15), 0.8)] * 32,
         replace(GPU, parallel=True),
     )
-    assert overlap_pays(replace(remote, draft=0.0005), request_stats)
-    assert not overlap_pays(remote, request_stats[:4])
+    assert allocate(replace(remote, draft=0.0005), request_stats).overlap
+    assert not allocate(remote, request_stats[:4]).overlap
 
 
 def test_a_request_follows_its_prefix_unless_that_target_is_overloaded():
@@ -203,3 +204,73 @@ def test_the_router_spreads_a_burst_and_avoids_whom_it_is_told_to():
         return [await central.route([], avoid) for avoid in ("", "", "", "", "a", "a", "ab")]
 
     assert asyncio.run(route()) == [*"ababbb", None]
+
+
+def rate_of(costs, request_stats, counts):
+    """The plain reference: one round, added up a node at a time."""
+    trees = [
+        node_values(each.acceptance, True, n) for each, n in zip(request_stats, counts, strict=True)
+    ]
+    drafting = sum(map(bool, counts))
+    keys = sum((1 + n) * each.context for each, n in zip(request_stats, counts, strict=True))
+    work = Work(len(counts) + sum(counts), keys, drafting, min(drafting, 1))
+    return (len(counts) + sum(map(sum, trees))) / costs.round(work)
+
+
+@given(
+    strategies.lists(strategies.integers(5, 85), min_size=1, max_size=3),
+    strategies.floats(0, 0.004),
+    strategies.floats(0, 0.004),
+)
+def test_the_allocation_is_near_the_best_of_all(percents, draft, draft_pass):
+    costs = replace(CPU, draft=draft, draft_pass=draft_pass, per_key=1e-7)
+    request_stats = [RequestStats(SpeculationOptions(), each / 100, 500) for each in percents]
+    chosen = allocate(costs, request_stats)
+    assert chosen.rate == pytest.approx(rate_of(costs, request_stats, chosen.counts))
+    every = itertools.product(range(6), repeat=len(percents))
+    assert chosen.rate >= 0.97 * max(rate_of(costs, request_stats, counts) for counts in every)
+
+
+def test_drafting_is_found_beyond_a_dip():
+    """The first node of each request does not repay its draft, and the later ones do."""
+    request_stats = [RequestStats(SpeculationOptions(), 0.95)] * 4
+    assert min(allocate(replace(GPU, draft=0.012), request_stats).counts) > 8
+
+
+def test_a_shared_drafter_drafts_for_the_best_requests_or_less_deeply():
+    request_stats = [RequestStats(SpeculationOptions(), 0.6 + n / 100) for n in range(32)]
+    block = replace(GPU, draft=1e-4, draft_pass=5e-4, parallel=True)
+    alone, shared = (allocate(replace(block, sharers=n), request_stats).counts for n in (1, 16))
+    assert 0 < sum(map(bool, shared)) < sum(map(bool, alone))
+    assert shared == sorted(shared)
+    stepwise = replace(block, stepwise=True)
+    alone, shared = (allocate(replace(stepwise, sharers=n), request_stats).counts for n in (1, 16))
+    assert 0 < sum(shared) < sum(alone)
+
+
+@pytest.mark.parametrize(("targets", "drafters"), [(1, 4), (8, 2), (7, 3), (16, 6), (3, 3)])
+def test_targets_share_the_drafters_evenly_and_have_few_each(targets, drafters):
+    homes = [home_drafters(each, targets, range(drafters)) for each in range(targets)]
+    loads = [sum(its.count(drafter) for its in homes) for drafter in range(drafters)]
+    assert max(loads) - min(loads) <= 1
+    assert max(len(set(its)) for its in homes) <= -(-drafters // targets) + 1
+
+
+def test_the_router_prices_and_hands_out_the_drafters_that_it_hears_from(monkeypatch):
+    monkeypatch.setattr(router, "_CENSUS_SECONDS", -1)
+    stats = {str(n): RequestStats(SpeculationOptions(), 0.8) for n in range(16)}
+    load = Load(replace(GPU, draft=2e-4, parallel=True), stats, 64, 0.8)
+
+    async def last_plans(targets):
+        central = Router()
+        for name in "ab":
+            await central.report(Replica("drafter", name, "node", 1, 0))
+        await central.report(Replica("drafter", "c", "node", 1, 0, fit=router.Fit(features="new")))
+        for n in range(targets):
+            plans = await central.plan(Replica("target", f"{n:03}", "node", 1, 16), load)
+        return plans
+
+    few, many = asyncio.run(last_plans(2)), asyncio.run(last_plans(100))
+    assert few == replace(plan_load(load), drafters=["b"] * 8, pause=0.004)
+    assert many == replace(plan_load(load, sharers=50), drafters=["b"] * 8, pause=0.2)
+    assert few.by_request != many.by_request

@@ -50,6 +50,17 @@ def test_one_half_is_drafted_for_while_the_other_is_verified(alone):
     assert [rounds_of(rest[name]) for name in "abcd"] == [alone[2:]] * 4
 
 
+def test_the_halves_even_out_when_one_has_dwindled():
+    engine, link = target_engine(), LocalLink(drafter_engine())
+    engine.drafting.overlap = True
+    for name in "abcdefgh":
+        engine.add(Request(name, PROMPT, 64), tree(3), link)
+    engine.step(), engine.step()
+    for commit in engine.step()[1:]:
+        engine.remove(commit.request_id)
+    assert sorted([len(engine.step()) for _ in range(6)][2:]) == [2, 2, 3, 3]
+
+
 def test_a_target_spreads_over_two_drafters(alone):
     engine, links = target_engine(), [LocalLink(drafter_engine()) for _ in range(2)]
     for index, name in enumerate("abcd"):
@@ -70,6 +81,7 @@ def test_one_pass_of_the_drafter_serves_two_targets():
     shared.proposer.propose = lambda wanted, _: batches.append(len(wanted)) or blocks_run(wanted)
     replies = shared.answer([shared.accept(*each) for each in enumerate(messages)])
     assert batches == [2]
+    assert [reply.shared for reply in replies] == [[2], [2]]
     assert [reply.drafts["a"].tokens for reply in replies] == [each.tokens for each in apart]
 
 

@@ -99,7 +99,7 @@ class DrafterEngine:
     def answer(self, messages: Sequence[Accepted]) -> list[DraftReply]:
         """One call of the proposer serves them all."""
         began, asks = time.perf_counter(), dict(each for m in messages for each in m.asks.values())
-        drafts = self._drafts(asks, self._propose(messages, asks))
+        drafts, passes = self._drafts(asks, self._propose(messages, asks))
         seconds = time.perf_counter() - began
         self.busy_seconds += seconds
         restored = self._restorable(asks)
@@ -111,6 +111,7 @@ class DrafterEngine:
                 seconds,
                 bool(self.proposer and self.proposer.stepwise),
                 [key for key, (s, _) in m.asks.items() if s.context in restored],
+                passes if len(m.asks) < len(asks) else [],
             )
             for m in messages
         ]
@@ -153,20 +154,25 @@ class DrafterEngine:
 
     def _drafts(
         self, asks: dict[_State, Ask], proposed: dict[_State, Guesser | Draft]
-    ) -> dict[_State, Draft]:
-        """A tree is grown again whenever the proposer has scored more of it."""
+    ) -> tuple[dict[_State, Draft], list[int]]:
+        """A tree is grown again whenever the proposer has scored more of it.
+
+        Also returns how many requests each pass held.
+        """
         drafts = {state: each for state, each in proposed.items() if isinstance(each, Draft)}
         states = {each: state for state, each in proposed.items() if not isinstance(each, Draft)}
         for state in asks.keys() - proposed.keys():
             drafts[state] = self._grow(state, None, asks[state])[0]
         growing: Collection[Guesser] = states
+        passes = []
         while growing and self.proposer:
             trees: dict[Guesser, Sought] = {}
             for guesser in growing:
                 state = states[guesser]
                 drafts[state], trees[guesser] = self._grow(state, guesser, asks[state])
-            growing = self.proposer.deepen(trees)
-        return drafts
+            if (growing := self.proposer.deepen(trees)) and self.proposer.stepwise:
+                passes.append(len(growing))
+        return drafts, passes or [len(asks)]
 
     def _grow(self, state: _State, guesser: Guesser | None, ask: Ask) -> tuple[Draft, Sought]:
         calibration = self._sampled if ask.temperature else self._greedy

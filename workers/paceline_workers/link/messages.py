@@ -81,6 +81,8 @@ class DraftReply(NamedTuple):
     """Whether each depth of a draft costs the drafter a pass."""
     resend: list[str] = []  # noqa: RUF012 - never changed
     """Requests that it had dropped for lack of room, and now has room for from their start."""
+    shared: list[int] = []  # noqa: RUF012 - never changed
+    """If those seconds went to other targets' drafts too, the requests in each pass."""
 
 
 class Link(Protocol):

@@ -6,6 +6,7 @@ import time
 from collections import abc
 from itertools import product
 
+from paceline_workers.draft_costs import DraftBatch
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.target.features import FeatureStore
@@ -29,8 +30,9 @@ class Drafting:
         self._sat_out: set[Sequence] = set()
 
     @property
-    def drafter_seconds(self) -> float:
-        return max((peer.seconds for peer in self._peers.values()), default=0.0)
+    def last_batch(self) -> DraftBatch:
+        """Of the slowest drafter."""
+        return max((peer.last_batch for peer in self._peers.values()), default=DraftBatch())
 
     @property
     def stepwise(self) -> bool:
@@ -130,7 +132,12 @@ class Drafting:
 def _take_turns(
     wanting: dict[Sequence, Peer], sat_out: abc.Set[Sequence]
 ) -> tuple[dict[Sequence, Peer], list[Sequence]]:
-    """Those that sat out, or whose drafts are on their way, go now; or else every other one."""
-    due = [s for s, peer in wanting.items() if s in sat_out or peer.has_asked(s)]
-    now = due or list(wanting)[::2]
+    """Those that sat out, or whose drafts are on their way, go now; or else every other one.
+
+    A half that has dwindled takes from the other, at the cost of waiting once for their drafts.
+    """
+    now = [s for s, peer in wanting.items() if s in sat_out or peer.has_asked(s)]
+    if (short := len(wanting) // 2 - len(now)) > len(wanting) // 8 and now:
+        now += [s for s in wanting if s not in now][:short]
+    now = now or list(wanting)[::2]
     return {s: wanting[s] for s in now}, [s for s in wanting if s not in now]

@@ -12,6 +12,7 @@ import torch
 
 from paceline_kernels.layout import tree_of
 from paceline_kernels.noise import noise_key
+from paceline_workers.draft_costs import DraftCosts, draft_timeout
 from paceline_workers.link.messages import NO_DRAFT, Draft, Link
 from paceline_workers.paging import PagePool
 from paceline_workers.requests import Commit, Plan, Request, Round
@@ -26,8 +27,6 @@ from paceline_workers.target.scheduler import Batch, Scheduler
 from paceline_workers.target.sequence import Sequence
 from paceline_workers.target.verifier import Job, Outcome, Verifies
 
-# A request in `auto` waits for its draft as long as the last step took, and at least this long.
-MIN_DRAFT_TIMEOUT_SECONDS = 0.025
 _NOISE_AHEAD = 32  # Positions: a block of drafts that is accepted whole, and the next block.
 
 
@@ -59,8 +58,7 @@ class TargetEngine:
         self.features = FeatureStore(model.pages, width, model.backend, encoder)
         self.drafting = Drafting(self.features, model.config.vocab_size, verifier.futures)
         self.sequences: dict[str, Sequence] = {}
-        self.draft_seconds = 0.0
-        """A running mean of the time that one draft, or each depth of one, keeps it waiting."""
+        self.draft_costs = DraftCosts()
         self._forward_seconds = self.drafted_at = 0.0
         self._grammar_time = GrammarTime()
 
@@ -109,11 +107,11 @@ class TargetEngine:
         """`on_finish` sees each finished sequence while its features can still be read."""
         batch, began = self.scheduler.schedule(), time.perf_counter()
         batch.rounds = self._grammar_time.ration(batch.rounds, self.scheduler.running)
-        timeout = max(MIN_DRAFT_TIMEOUT_SECONDS, self._forward_seconds)
+        timeout = draft_timeout(self._forward_seconds)
         drafts = self._draft(batch, timeout)
         self.drafted_at = time.perf_counter()
         commits = self._verify(drafts, batch.chunks) if drafts or batch.chunks else []
-        self._time_drafts(drafts, self.drafted_at - began, timeout)
+        self._time_drafts(drafts, min(self.drafted_at - began, timeout))
         self._grammar_time.charge(drafts, time.perf_counter() - began)
         for commit in commits:
             if commit.finish_reason:
@@ -185,21 +183,14 @@ class TargetEngine:
                 for ahead in range(_NOISE_AHEAD):
                     noise_key(sampling.seed, len(sequence.tokens) + ahead)
 
-    def _time_drafts(
-        self, drafts: Mapping[Sequence, Draft | None], waited: float, timeout: float
-    ) -> None:
+    def _time_drafts(self, drafts: Mapping[Sequence, Draft | None], waited: float) -> None:
         stepwise = self.drafting.stepwise
-        if wanted := sum(
+        passes = [
             max(1, *tree_of(draft.parents).depths) if stepwise and draft else 1
             for sequence, draft in drafts.items()
             if sequence.plan.mode != "off"
-        ):
-            # Overlap hides the wait, but the router needs to know what it would be.
-            hidden = self.drafting.drafter_seconds if self.drafting.overlap else 0
-            seconds = min(max(waited, hidden), timeout) / wanted
-            self.draft_seconds += 0.02 * (seconds - self.draft_seconds)
-        else:
-            self.draft_seconds *= 0.997  # So that a slow spell cannot turn drafting off for good.
+        ]
+        self.draft_costs.observe(passes, waited, self.drafting.last_batch, self.drafting.overlap)
 
 
 def _commit(

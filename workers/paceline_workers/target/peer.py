@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from paceline_kernels.layout import chain
+from paceline_workers.draft_costs import DraftBatch
 from paceline_workers.link.futures import FutureTokens
 from paceline_workers.link.messages import (
     NO_DRAFT,
@@ -53,8 +54,7 @@ class Peer:
         self._finished: list[Finished] = []
         self.late = False
         """Whether the unanswered message has already kept a request in `auto` waiting."""
-        self.seconds = 0.0
-        """What the drafter took over its last answer."""
+        self.last_batch = DraftBatch()
         self.stepwise = True
         """What it last said of itself. Until then, it may be the kind that needs most care."""
         self._round, self._tally = 0, tally
@@ -152,8 +152,10 @@ class Peer:
         return update
 
     def _take(self, reply: DraftReply) -> None:
-        self._sent_at, self.late, self.seconds = None, False, reply.seconds
+        self._sent_at, self.late = None, False
         self.stepwise = reply.stepwise
+        if reply.drafts:
+            self.last_batch = DraftBatch(reply.seconds, reply.shared)
         if self._piece_was_full and reply.seconds > 0:
             rows = self._piece_rows * min(2, PIECE_SECONDS / reply.seconds)
             self._piece_rows = min(max(int(rows), 16), PIECE_ROWS)
