@@ -96,7 +96,7 @@ def speeds(ours: Callable[[], float], theirs: Callable[[], float], turns: int) -
 
 
 def memory(path: Path, threads: int) -> list[str]:
-    held = target_bytes(open_target(path), cpu_backend(torch.float16, True, threads))
+    held = target_bytes(open_target(str(path)), cpu_backend(torch.float16, True, threads))
     return [f"{path.stat().st_size / 1e6:.0f}", f"{held / path.stat().st_size:.3f}"]
 
 

@@ -22,6 +22,7 @@ def dense(layers: int, weights: float, ranks: int = 1) -> Roofline:
 # At this acceptance a chain of 15 gives 8.0 tokens a round, SGLang's published figure for DFlash.
 DFLASH = dense(5, 1.67e9)
 QWEN = Scenario(dense(36, 7.57e9), DFLASH, 0.897, max_drafts=15, block=16, feature_bytes=8192)
+PROMPTED = replace(QWEN, prompt_tokens=2048)
 LLAMA = Scenario(dense(80, 69.5e9, 4), dense(16, 1.24e9), 0.8, 16, block=None, feature_bytes=0)
 LLAMA_BLOCK = replace(QWEN, target=LLAMA.target, drafter=dense(5, 5.3e9), feature_bytes=16384)
 # A 32B leaves an 80 GiB card 9 GiB of cache, and 4 beside its drafter.
@@ -29,7 +30,7 @@ FULL = replace(QWEN, target=dense(64, 32e9), drafter=dense(5, 2.5e9), max_runnin
 
 CASES = {  # Colocated, split, the cards of a target, and all the cards.
     "8B with DFlash": (QWEN, QWEN, 1, 20),
-    "The same, with prompts of 2,048": (*[replace(QWEN, prompt_tokens=2048)] * 2, 1, 20),
+    "The same, with prompts of 2,048": (PROMPTED, PROMPTED, 1, 20),
     "A 32B that fills its card": (replace(FULL, max_running=16), FULL, 1, 20),
     "70B on four cards, with a block drafter": (LLAMA_BLOCK, LLAMA_BLOCK, 4, 40),
     "70B on four cards, with a 1B": (LLAMA, LLAMA, 4, 40),

@@ -58,7 +58,7 @@ def with_version(deployment: Any, own: str) -> Any:
     class Versioned(DeploymentConfig):
         def to_proto(self) -> Any:
             self.version = own
-            return super().to_proto()
+            return super().to_proto()  # type: ignore[no-untyped-call]
 
     deployment._deployment_config.__class__ = Versioned
     return deployment

@@ -5,7 +5,7 @@ So a target that dies loses none, and no engine waits for an exporter.
 
 import heapq
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
@@ -112,7 +112,7 @@ class _Trace:
     """One completion's spans, over all the targets that it runs on."""
 
     def __init__(self, call: Call, request: Request) -> None:
-        attributes = {
+        attributes: dict[str, str | int] = {
             "gen_ai.request.id": request.id,
             "gen_ai.request.max_tokens": request.max_tokens,
             "gen_ai.usage.prompt_tokens": len(request.prompt),
@@ -125,7 +125,7 @@ class _Trace:
         """The target that it has yet to recover from, and when that last gave tokens."""
         self._heard_at, self._waiting_since = self._began, self._began
         self._tokens = self._rounds = self._waits = 0
-        self._seconds = Counter[str]()
+        self._seconds = defaultdict[str, float](float)
         self._slowest: list[tuple[float, int, str, Commit]] = []
 
     async def watch(
@@ -153,13 +153,13 @@ class _Trace:
         for _, number, replica, commit in self._slowest:
             verified = commit.round
             assert verified
-            facts = {"round": number, "mode": verified.mode, "drafted": len(verified.tokens)}
+            counts = {"drafted": len(verified.tokens), "accepted": verified.accepted}
             for interval in commit.intervals:
                 if interval.name in ("draft", "verify"):
-                    self._add(interval, replica, **facts, accepted=verified.accepted)
+                    self._add(interval, replica, round=number, mode=verified.mode, **counts)
         totals = {f"paceline.{name}_seconds": total for name, total in self._seconds.items()}
         counts = {"gen_ai.usage.completion_tokens": self._tokens, "paceline.rounds": self._rounds}
-        self.span.set_attributes(totals | counts)
+        self.span.set_attributes({**totals, **counts})
         self.span.end()
 
     @property
@@ -189,7 +189,7 @@ class _Trace:
             (replica, since), self._lost = self._lost, None
             self._add(Interval("failover", since, time.time()), replica)
 
-    def _add(self, interval: Interval, target: str, **facts: object) -> None:
+    def _add(self, interval: Interval, target: str, **facts: str | int) -> None:
         attributes = {f"paceline.{k}": v for k, v in (facts | {"target": target}).items()}
         parent, start = set_span_in_context(self.span, Context()), int(interval.start * 1e9)
         span = self._tracer.start_span(
