@@ -39,4 +39,4 @@ def test_the_placement_and_the_context_are_chosen_to_fit(tmp_path, entries, draf
                 for prompt in (PROMPT, [1] * length)
             )
             assert served.json()["speculation"]["drafted"] > 0
-            assert (refused.status_code, f"context of {length}" in refused.text) == (400, True)
+            assert (refused.status_code, f"length is {length}" in refused.text) == (400, True)

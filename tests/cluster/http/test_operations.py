@@ -11,6 +11,7 @@ from paceline.config import Settings
 from paceline.frontend.preflight import resolve_models
 from paceline.http.access import warn_if_open
 from paceline.http.page import PAGE_FILES
+from paceline.serving.metrics import KeyMetrics
 from tests.cluster.harness import Server, eventually
 from tests.support import DSPARK, PROMPT, ROOT, TINY, edited, program
 
@@ -51,7 +52,9 @@ def test_metrics_agree_with_the_replies(server):
 def test_every_metric_that_is_named_exists(server, name):
     named = set(re.findall(r"paceline_\w+", (MONITORING / name).read_text()))
     assert len(named) > 5
-    assert named <= {sample.name for sample in server.samples()}
+    keys = KeyMetrics().collect(["a team"], stale=False)  # Only a server with keys has these.
+    samples = [*server.samples(), *(sample for each in keys for sample in each.samples)]
+    assert named <= {sample.name for sample in samples}
 
 
 def test_promtool_accepts_the_metrics_the_rules_and_the_dashboard_s_queries(server, tmp_path):

@@ -32,7 +32,8 @@ class Drafting:
     @property
     def last_batch(self) -> DraftBatch:
         """Of the slowest drafter."""
-        return max((peer.last_batch for peer in self._peers.values()), default=DraftBatch())
+        batches = (peer.last_batch for peer in self._peers.values())
+        return max(batches, key=lambda batch: batch.seconds, default=DraftBatch())
 
     @property
     def stepwise(self) -> bool:
