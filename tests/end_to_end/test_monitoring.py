@@ -118,7 +118,8 @@ def test_every_panel_has_data_and_every_alert_notices_its_fault(watched, tmp_pat
             eventually(lambda: not empty_panels())
         assert empty_panels() == []
 
-    nonsense = {"logit_bias": dict.fromkeys(range(40_000, 41_000), 100), "temperature": 1}
+    rare = dict.fromkeys(range(40_000, 41_000), 100)
+    nonsense = {"logit_bias": rare, "repetition_penalty": 2}  # Lookup would foresee a repeat.
     with load(cluster, 1, speculation={"mode": "chain", "budget": 1}, **nonsense):
         expect("AcceptanceCollapsed")
     with load(cluster, 8, times=14, max_tokens=48, ignore_eos=True):
