@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from paceline.simulation.cluster import simulate
-from paceline.simulation.roofline import Card, Roofline
+from paceline.simulation.roofline import CARDS, Card, Roofline
 from tools.simulate import LLAMA, QWEN
 
 
@@ -39,3 +39,9 @@ def test_a_short_pool_is_full_and_steady_and_still_beats_plain_decoding(scenario
     assert speed > 12 * load / scenario.target(load, load)
     assert busy > 0.8
     assert swing < 0.1
+
+
+@pytest.mark.parametrize("load", [1, 32, 64])
+def test_a_slow_drafter_is_asked_only_for_what_it_can_do_in_time(load):
+    slow = replace(QWEN, drafter=replace(QWEN.drafter, card=CARDS["L4"]))
+    assert simulate(slow, load, 1, 1).tokens_per_second > load / QWEN.target(load, load)

@@ -30,12 +30,11 @@ class DraftCosts:
     def __init__(self) -> None:
         self._moments = np.zeros(5)
 
-    def observe(
-        self, passes: Sequence[int], waited: float, last: DraftBatch, overlap: bool
-    ) -> None:
+    def observe(self, passes: Sequence[int], waited: float, last: DraftBatch) -> None:
         """After each step, with the passes that each of its drafts took.
 
-        The router needs the drafter's own time, which overlap hides and a queue adds to.
+        The router needs the drafter's own time, which overlap or a timeout hides, and a queue
+        adds to.
         """
         if not passes:
             self._moments *= _IDLE_FADE
@@ -44,7 +43,7 @@ class DraftCosts:
             size, seconds = fmean(last.shared), last.seconds / len(last.shared)
         else:
             size = sum(passes) / max(passes)
-            seconds = max(waited, last.seconds * overlap) / max(passes)
+            seconds = max(waited, last.seconds) / max(passes)
         seen = np.array([1, size, size**2, seconds, size * seconds])
         self._moments += _RATE * (seen - self._moments)
 

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline_workers.draft_costs import MIN_DRAFT_TIMEOUT_SECONDS
+
 Array = NDArray[np.float64]
 
 # Two halves are never quite even, and may share their cores.
 _OVERLAP_MARGIN = 1.05
+_OF_THE_TIMEOUT = 0.8  # Drafts vary, so a plan leaves them some slack.
 _FAR_ROWS = 2**20
 
 
@@ -42,6 +45,8 @@ class Costs:
     """Seconds that a pass of the drafter takes whatever it holds."""
     sharers: float = 1.0
     """How many targets with this load a drafter serves."""
+    patient: bool = False
+    """Whether the target waits for a remote drafter however long it takes."""
 
     def round(self, work: Work) -> Array:
         """Seconds to draft and then verify.
@@ -53,18 +58,26 @@ class Costs:
         own = work.passes * self._pass + work.drafts * self.draft
         others = (self.sharers - 1) * self.draft * work.drafts
         half = (verifying + own + others) / 2
-        seconds: Array = half + np.sqrt(np.maximum(half * half - verifying * others, 0))
-        return seconds
+        seconds = half + np.sqrt(np.maximum(half * half - verifying * others, 0))
+        return self._unless_late(seconds, seconds - verifying, verifying)
 
     def overlapped(self, work: Work) -> Array:
         """Seconds for two halves, each drafted for while the other is verified."""
         verifying = 2 * self.step(work.rows / 2) + work.keys * self.per_key
         drafting = 2 * work.passes * self._pass + work.drafts * self.draft * self.sharers
-        return _OVERLAP_MARGIN * np.maximum(verifying, drafting)
+        seconds = _OVERLAP_MARGIN * np.maximum(verifying, drafting)
+        return self._unless_late(seconds, drafting / 2, verifying / 2)  # The first half waits.
 
     def step(self, rows: Array) -> Array:
         """Piecewise linear, and continuing the last piece."""
         return np.interp(rows, *self._curve)
+
+    def _unless_late(self, seconds: Array, wait: Array, step: Array) -> Array:
+        """Infinite where the target would wait for the drafts, and then go on without them."""
+        if self.patient or not self.parallel:
+            return seconds
+        timeout = np.maximum(MIN_DRAFT_TIMEOUT_SECONDS, step)
+        return np.where(wait < _OF_THE_TIMEOUT * timeout, seconds, np.inf)
 
     @property
     def _pass(self) -> float:

@@ -95,6 +95,7 @@ def allocate(costs: Costs, request_stats: Sequence[RequestStats]) -> Allocation:
     """
     trees = np.array([_trees(each.speculation, _level(each)) for each in request_stats])
     forced = np.array([each.speculation.mode is not None for each in request_stats])
+    costs = replace(costs, patient=True) if forced.any() else costs
     order = np.lexsort((-trees[:, 1, 0], ~forced))
     contexts = np.array([request_stats[index].context for index in order], float)[:, None]
     nodes, gains, depths = trees[order].transpose(1, 0, 2)

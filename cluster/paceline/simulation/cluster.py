@@ -136,7 +136,7 @@ class _Target:
             self._unsent = 0
         elif now and not (yield from self._fetch(now, later, nodes, depth)):
             nodes, gain = 0, 0
-        self._costs.observe([depth] * now, world.now - began, self._last_batch, overlap=later > 0)
+        self._costs.observe([depth] * now, world.now - began, self._last_batch)
         plain = self._requests - now - later
         prompts, self._outputs = divmod(self._outputs, scenario.output_tokens)
         prompt_rows = prompts * scenario.prompt_tokens

@@ -236,8 +236,9 @@ def test_a_prediction_that_the_model_has_no_token_for_is_refused(serve, tmp_path
     with serve(model=folder, drafter=DSPARK, dtype="float32") as server:
         body = {"prompt": PROMPT, "prediction": {"type": "content", "content": "<image>"}}
         reply = server.http.post("/v1/completions", json=body | {"speculation": {"mode": "chain"}})
-        assert server.service.link.alive
         assert "prediction: token id 272 is outside" in reply.json()["error"]["message"]
+        body = {"prompt": PROMPT, "speculation": {"mode": "chain", "budget": 3}}
+        assert server.http.post("/v1/completions", json=body).json()["speculation"]["drafted"]
 
 
 def test_defaults_come_from_the_model(serve, tmp_path):

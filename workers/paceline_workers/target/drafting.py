@@ -31,8 +31,8 @@ class Drafting:
 
     @property
     def last_batch(self) -> DraftBatch:
-        """Of the slowest drafter."""
-        batches = (peer.last_batch for peer in self._peers.values())
+        """Of the slowest drafter in use."""
+        batches = (peer.last_batch for peer in self._peers.values() if peer.sequences)
         return max(batches, key=lambda batch: batch.seconds, default=DraftBatch())
 
     @property

@@ -190,7 +190,7 @@ class TargetEngine:
             for sequence, draft in drafts.items()
             if sequence.plan.mode != "off"
         ]
-        self.draft_costs.observe(passes, waited, self.drafting.last_batch, self.drafting.overlap)
+        self.draft_costs.observe(passes, waited, self.drafting.last_batch)
 
 
 def _commit(
