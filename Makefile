@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE := $(wildcard kernels/paceline_kernels/cpu/core/*)
 # The Triton that CUDA builds of the pinned torch carry. It is installed beside the tests' own.
 CUDA_TRITON := .venv/triton-3.7.1
-OLDEST_RAY := .venv/ray-2.58.0
+OLDEST_RAY := .venv/ray-2.60.0
 # Torch's threads must not spin, since the two workers share their cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -32,7 +32,7 @@ check: lint
 test: lint $(if $(filter Linux,$(shell uname)),$(CUDA_TRITON))
 	$(PYTEST) $(ARGS)
 
-# Hundreds of streams through faults, autoscaling, more layouts and more cards. About twenty minutes.
+# A thousand streams through faults, rollouts, autoscaling, more layouts and more cards. About an hour.
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
 

@@ -16,6 +16,7 @@ from paceline.deployments.serve_config import IMPORT_PATH, pool_sizes
 from paceline.deployments.target import Target
 from paceline.deployments.versions import version, with_version
 from paceline.frontend.preflight import resolve_models
+from paceline.http.keys import hashed
 from paceline.loading.models import Models, local_gpus
 from paceline.loading.placement import gpu_shares, placed
 
@@ -48,7 +49,7 @@ def bind(settings: Settings, models: Models, api_key: str | None) -> serve.Appli
     ranks = settings.tensor_parallel_size
     pool = deployment(Target, sizes["Target"] | routed, settings.target_nodes, target_gpus, ranks)
     target = pool.bind(settings, models, target_gpus, router, drafter)
-    secret = {"env_vars": {API_KEY_VARIABLE: api_key}} if api_key else {}
+    secret = {"env_vars": {API_KEY_VARIABLE: hashed(api_key)}} if api_key else {}
     ingress = deployment(Ingress, sizes["Ingress"], settings.ingress_nodes, runtime_env=secret)
     application: serve.Application = ingress.bind(settings, models, router, target)
     return application

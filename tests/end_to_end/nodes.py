@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 def private_environment():
     with tempfile.TemporaryDirectory(prefix="pl", dir="/tmp", ignore_cleanup_errors=True) as home:
         environment = os.environ | private_ray_environment(Path(home)) | {"RAY_AUTH_MODE": "token"}
+        environment["RAY_AUTH_TOKEN"] = secrets.token_hex()
         environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
         environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"  # For a busy machine.
         environment.pop("CUDA_VISIBLE_DEVICES", None)

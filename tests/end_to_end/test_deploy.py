@@ -1,7 +1,6 @@
 """The files in deploy/, on a Ray that `ray start` made."""
 
 import contextlib
-import secrets
 import subprocess
 from pathlib import Path
 
@@ -29,7 +28,7 @@ def shrunk(config):
 class Head:
     def __init__(self, folder, environment):
         self.folder, self.port, self.gcs, self.dashboard = folder, *(free_port() for _ in range(3))
-        self.environment = environment | {"RAY_AUTH_TOKEN": secrets.token_hex()}
+        self.environment = environment
 
     @contextlib.contextmanager
     def serving(self, config, *options):

@@ -24,7 +24,7 @@ from paceline.deployments.https import tls_options
 from paceline.deployments.loopback import LOOPBACK, private_ray_environment
 from paceline.deployments.serve_config import APPLICATION, CONTROLLER_OPTIONS
 from paceline.frontend.preflight import resolve_models
-from paceline.http.keys import KeyRing
+from paceline.http.keys import KeyRing, hashed
 from paceline.loading.choices import split_drafter
 from paceline.loading.models import Models, local_gpus
 from paceline.loading.placement import check_gpus
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only small messages pass through Ray.
 _PRIVATE_RAY_TUNING = {
-    "RAY_AUTH_MODE": "token",  # Not the default in Ray 2.58, where any local user could run code.
+    "RAY_AUTH_MODE": "token",  # Without it, any local user could run code in Ray.
     "RAY_worker_niceness": "0",  # By default, any other busy process starves the engines.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # A busy replica can miss the usual 0.1.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would never finish draining.
@@ -271,6 +271,6 @@ def _complete(
     if settings.api_keys:
         application.args["api_keys"] = settings.api_keys
     if key:
-        variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: key}
+        variables = application.runtime_env.get("env_vars", {}) | {API_KEY_VARIABLE: hashed(key)}
         application.runtime_env = application.runtime_env | {"env_vars": variables}
     return config

@@ -6,6 +6,7 @@ Any text in that file may be a key, so a message about it gives a line and never
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -61,7 +62,7 @@ class KeyRing:
         self.required, self.path = bool(api_key or path), path
         self.fault: str | None = None
         """Why the file, as it now is, cannot be used."""
-        self._fixed = {_digest(api_key.encode()): UNRESTRICTED} if api_key else {}
+        self._fixed = {hashed(api_key).removeprefix("sha256:"): UNRESTRICTED} if api_key else {}
         self._last_read = _read(path) if path else b"[]"
         self._load(self._last_read)
 
@@ -94,6 +95,13 @@ class KeyRing:
         except PacelineError as error:
             raise PacelineError(f"{self.path}: {error}") from None
         self.named = {key.name: key for key in self._keys.values()}
+
+
+def hashed(api_key: str) -> str:
+    """`--api-key` in the form that may pass through Ray, which can log a runtime environment."""
+    if re.fullmatch(r"sha256:[0-9a-f]{64}", api_key):
+        return api_key
+    return f"sha256:{_digest(api_key.encode())}"
 
 
 def _digest(secret: bytes) -> str:

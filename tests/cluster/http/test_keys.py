@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from paceline.http.keys import UNRESTRICTED, Key, KeyRing
+from paceline.http.keys import UNRESTRICTED, Key, KeyRing, hashed
 from paceline_workers.errors import PacelineError
 
 SECRET = "sk-s3cret"
@@ -131,3 +131,11 @@ def test_no_salt_leads_into_another_key_s_cache():
     )
     assert shared.salt("") == UNRESTRICTED.salt("") == ""
     assert shared.salt("x") == UNRESTRICTED.salt("x") != ""
+
+
+def test_the_hashed_form_of_api_key_admits_the_key_and_is_not_one():
+    passed = hashed(hashed(SECRET))
+    assert passed == f"sha256:{hashlib.sha256(SECRET.encode()).hexdigest()}"
+    ring = KeyRing(passed, None)
+    assert ring.find([SECRET]) is UNRESTRICTED
+    assert ring.find([passed, passed.removeprefix("sha256:")]) is None
