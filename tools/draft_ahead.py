@@ -19,7 +19,7 @@ from paceline_workers.requests import Plan, Request, Round
 from tools.tables import print_table
 
 _GUESSES = (1, 2, 4, 8, 16)
-_PLANS = [Plan(mode, budget, wait_for_draft=True) for mode, budget in (("chain", 4), ("tree", 15))]
+_PLANS = Plan("chain", 4, wait_for_draft=True), Plan("tree", 15, wait_for_draft=True)
 
 
 def likeliest_verdicts(small: LLM, context: list[int], tree: Round) -> list[tuple[int, ...]]:
@@ -30,7 +30,7 @@ def likeliest_verdicts(small: LLM, context: list[int], tree: Round) -> list[tupl
     outputs = small.generate([[*context, *path] for path in paths], asking)
     scores = {paths[0]: 0.0}
     for path, output in zip(paths, outputs, strict=True):
-        (following,) = output.outputs[0].logprobs or ()
+        (following,) = output.outputs[0].logprobs or []
         if path in scores:
             scores |= {(*path, at): scores[path] + each.logprob for at, each in following.items()}
     return sorted(scores.keys() - paths, key=scores.__getitem__, reverse=True)
