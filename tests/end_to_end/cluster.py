@@ -65,7 +65,8 @@ class Cluster(Measured):
         return self.http.get("/v1/cluster").json()
 
     def sizes(self):
-        return {pool: len(replicas) for pool, replicas in self.replicas().items()}
+        """A replica is listed a little before it serves, and is not counted until then."""
+        return {pool: sum(r["serving"] for r in its) for pool, its in self.replicas().items()}
 
     def requests_held(self):
         pools = self.replicas()

@@ -35,7 +35,7 @@ class Changing:
         self.config["applications"][0]["args"] |= arguments
         self.head.deploy(self.config)
         eventually(lambda: self.status() == ends, seconds=600)
-        eventually(lambda: {pool: len(its) for pool, its in self.ids().items()} == self.sizes)
+        eventually(lambda: self.cluster.sizes() == self.sizes)
         after = self.ids()
         assert all(its == before[pool] or not its & before[pool] for pool, its in after.items())
         return {pool for pool, its in after.items() if its != before[pool]}
@@ -81,12 +81,13 @@ def test_a_failed_rollout_leaves_the_old_version_serving(tmp_path):
         # Only the target fails. A new drafter and a new ingress load, and must not take over.
         broken = {"model": revision, "drafter": "lookup", "kv_cache_memory_bytes": 1}
         assert changing.deploy("DEPLOY_FAILED", **broken) == set()
-        eventually(lambda: changing.cluster.sizes()["ingresses"] == 2)
-        eventually(lambda: changing.cluster.sizes()["drafters"] == 2)
+        eventually(lambda: len(changing.cluster.replicas()["ingresses"]) == 2)
+        eventually(lambda: len(changing.cluster.replicas()["drafters"]) == 2)
         assert changing.drafts()
         old = {"model": TINY, "drafter": DSPARK, "kv_cache_memory_bytes": None}
         assert changing.deploy("RUNNING", **old) == set()
-        eventually(lambda: changing.cluster.sizes() == changing.sizes)
+        listed = changing.cluster.replicas
+        eventually(lambda: {pool: len(its) for pool, its in listed().items()} == changing.sizes)
         revised = changing.deploy("RUNNING", model=revision)
         assert revised == {"drafters", "targets", "ingresses"}
         eventually(changing.drafts)
