@@ -66,7 +66,7 @@ _IN_JSON: Mapping[str, Any] = {
 }
 _HOST = r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?"
 _COLLECTOR = rf"https?://{_HOST}(/[!-~]*)?|grpcs?://{_HOST}/?"
-_DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes")
+_DRAFTER_POOL = ("drafters", "max_drafters", "drafter_gpus", "drafter_nodes", "draft_ahead")
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["auto", "none", "q8_0"]
@@ -301,6 +301,13 @@ class Settings(BaseModel):
         description="What a target stores and sends to a split drafter: its hidden states, their "
         "projection by the drafter, or that in 8 bits. auto is q8_0 where it can be on GPUs, "
         "unless dtype is float32, and otherwise taps.",
+    )
+    draft_ahead: int | None = Field(
+        None,
+        ge=0,
+        le=8,
+        description="While a lone request's draft is verified, a split small model drafts on from "
+        "this many of the likeliest verdicts. Default: 4 if it has a GPU of its own, or else 0.",
     )
     drafter_utilization: float = Field(
         0.8,

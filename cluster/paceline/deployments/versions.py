@@ -21,6 +21,7 @@ _INGRESS |= {*FRONTEND_SETTINGS, "sampling", "enable_log_requests", "streams_per
 _INGRESS |= {"targets", "drafters", "api_keys", "otlp_traces_endpoint"}
 _DRAFTER = {"drafter", "sources", "fallbacks", *DRAFTER_OVERRIDES, "drafter_quantization"}
 _DRAFTER |= {"drafter_utilization", "drafter_gpus", "drafter_nodes", "projected_width"}
+_DRAFTER |= {"draft_ahead"}
 _TARGET = {"max_queued_requests", "tensor_parallel_size", "learn_max_bytes"}
 _ADAPTERS = {"lora_modules", "adapters"}
 _ENGINES = {"speculative_config", "taps", "learn", "dtype", "quantization", "max_model_len"}

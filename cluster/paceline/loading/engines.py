@@ -66,7 +66,7 @@ def load_drafter(
         models = replace(models, fallbacks=models.fallbacks[-1:])
         return load_drafter(settings, with_next_drafter(models, settings, refusal))
     proposer = _load_proposer(settings, blueprint, models.max_model_len, pages, GRAPH_ROWS[0])
-    return DrafterEngine(proposer, models.open_sources(settings))
+    return DrafterEngine(proposer, models.open_sources(settings), settings.draft_ahead or 0)
 
 
 def load_colocated(

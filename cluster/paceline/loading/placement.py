@@ -9,12 +9,14 @@ from paceline_workers.errors import PacelineError
 
 # Of a card that a drafter shares with targets. A block drafter is a few of a target's layers.
 _DRAFTER_SHARE = 0.25
+_VERDICTS = 4  # They hold three in four of the verdicts on a small model's chains.
 
 
 def placed(settings: Settings, models: Models, gpus: int) -> Settings:
-    """With `auto` decided, for the placement and for the link."""
+    """With what was left open decided: the placement, the link, and drafting ahead."""
     settings = settings.model_copy(update={"placement": _placement(settings, models, gpus)})
-    return settings.model_copy(update={"link_features": _link_features(settings, models, gpus)})
+    link, ahead = _link_features(settings, models, gpus), _draft_ahead(settings, models, gpus)
+    return settings.model_copy(update={"link_features": link, "draft_ahead": ahead})
 
 
 def _placement(settings: Settings, models: Models, gpus: int) -> str:
@@ -47,6 +49,16 @@ def _link_features(settings: Settings, models: Models, gpus: int) -> str:
         return asked
     on_gpus = gpus if settings.target_gpus is None else settings.target_gpus
     return "q8_0" if on_gpus and not obstacle and settings.dtype != "float32" else "taps"
+
+
+def _draft_ahead(settings: Settings, models: Models, gpus: int) -> int | None:
+    """On a device that it shares, it would take its time from a target."""
+    small = models.draft_model and not (models.taps or settings.learn)
+    if settings.draft_ahead and not small:
+        raise PacelineError("draft_ahead needs a small model as the drafter, and no learn")
+    if settings.draft_ahead is None and small and settings.drafter_replicas:
+        return _VERDICTS if gpu_shares(settings, models, gpus)[1] >= 1 else None
+    return settings.draft_ahead
 
 
 def gpu_shares(settings: Settings, models: Models, gpus: int) -> tuple[float, float]:

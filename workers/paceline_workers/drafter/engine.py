@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from paceline_kernels.formats import Q8_0
+from paceline_workers.drafter.ahead import draft_ahead
 from paceline_workers.drafter.calibration import Calibration, Evidence, evidence
 from paceline_workers.drafter.guesses import NO_GUESSES, Guesses, GuessSource, Path, Source, Text
 from paceline_workers.drafter.proposer import Context, Guesser, Proposer, Sought, Wanted
@@ -52,9 +53,15 @@ class Accepted(NamedTuple):
 class DrafterEngine:
     """Serves any number of targets. All that it holds, they can send again."""
 
-    def __init__(self, proposer: Proposer | None, sources: Sequence[str | Source] = ()) -> None:
-        """The sources, which may be given by name, add their guesses to the proposer's in order."""
-        self.proposer = proposer
+    def __init__(
+        self, proposer: Proposer | None, sources: Sequence[str | Source] = (), verdicts: int = 0
+    ) -> None:
+        """The sources, which may be given by name, add their guesses to the proposer's in order.
+
+        For a lone request, a small model can draft ahead of so many `verdicts`.
+        """
+        self.proposer, self._verdicts = proposer, verdicts
+        self._ahead: Iterator[bool] = iter(())
         self._sources = [SOURCES[each]() if isinstance(each, str) else each for each in sources]
         self._contexts = proposer.contexts if proposer else None
         self.busy_seconds = 0.0
@@ -67,6 +74,7 @@ class DrafterEngine:
 
     def accept(self, target: Hashable, request: DraftRequest) -> Accepted:
         """Raises ValueError for a message that could harm others in its batch."""
+        self._ahead = iter(())
         states, accepted = self._targets.setdefault(target, {}), Accepted(request, [], {}, {})
         for request_id in request.released:
             self._release(states.pop(request_id, None))
@@ -103,6 +111,8 @@ class DrafterEngine:
         seconds = time.perf_counter() - began
         self.busy_seconds += seconds
         restored = self._restorable(asks)
+        if self._verdicts and len(asks) == self.requests == 1:
+            self._ahead = self._passes_ahead(*asks.items(), *drafts.values())
         return [
             DraftReply(
                 m.request.round,
@@ -116,7 +126,13 @@ class DrafterEngine:
             for m in messages
         ]
 
+    @torch.inference_mode()
+    def work_ahead(self) -> bool:
+        """One pass, if there is any to make. It is for idle time, and does not count as busy."""
+        return next(self._ahead, False)
+
     def forget(self, target: Hashable) -> None:
+        self._ahead = iter(())
         for state in self._targets.pop(target, {}).values():
             self._release(state)
 
@@ -174,11 +190,26 @@ class DrafterEngine:
                 passes.append(len(growing))
         return drafts, passes or [len(asks)]
 
-    def _grow(self, state: _State, guesser: Guesser | None, ask: Ask) -> tuple[Draft, Sought]:
+    def _passes_ahead(self, asked: tuple[_State, Ask], draft: Draft) -> Iterator[bool]:
+        (state, ask), context = asked, asked[0].context
+        if self.proposer and context.whole:
+            free = Wanted(context, context.tokens[-1], ask._replace(rate=0))
+            (guesser,) = self.proposer.propose([free])
+            assert not isinstance(guesser, Draft)
+            yield from draft_ahead(
+                *(self.proposer, guesser, draft, self._verdicts),
+                guesses=lambda path: state.with_sources(path, ask, guesser.guesses(path)),
+                sought_after=lambda verdict: self._grow(state, guesser, ask, verdict)[1],
+            )
+
+    def _grow(
+        self, state: _State, guesser: Guesser | None, ask: Ask, root: Path = ()
+    ) -> tuple[Draft, Sought]:
         calibration = self._sampled if ask.temperature else self._greedy
         sought: dict[Path, float] = {}
 
         def guesses(path: Path, reach: float, price: float) -> Guesses:
+            path = root + path
             confidence = guesser.confidence(path) if guesser and ask.prices else None
             hopeful = guesser and (confidence or 1) * reach >= price
             learned = guesser.guesses(path) if guesser and hopeful else NO_GUESSES

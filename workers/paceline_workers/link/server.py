@@ -71,7 +71,9 @@ class DraftServer:
     def _poll(self) -> None:
         self._polled_at = time.monotonic()
         waiting: dict[Connection, Accepted] = {}
-        for key, _ in self._selector.select(timeout=0.25):
+        while not (ready := self._selector.select(timeout=0)) and self.engine.work_ahead():
+            pass
+        for key, _ in ready or self._selector.select(timeout=0.25):
             if not key.data:
                 self._accept()
                 continue

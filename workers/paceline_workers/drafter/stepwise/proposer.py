@@ -37,6 +37,13 @@ class Scores:
         self.request = request
         self.known: dict[Path, Guesses] = {}
         self.states: dict[Path, Tensor] = {}
+        self._length = len(request.context.tokens)
+
+    def inherit(self, earlier: "Scores") -> None:
+        """What it knows below the tokens since. Only a model that reads tokens alone may."""
+        since = tuple(self.request.context.tokens[earlier._length :])
+        below = (path for path in earlier.known if path[: len(since)] == since)
+        self.known = {path[len(since) :]: earlier.known[path] for path in below}
 
     def guesses(self, path: Path) -> Guesses:
         return self.known.get(path, NO_GUESSES)
@@ -54,6 +61,8 @@ class StepwiseDrafter:
         self._seconds = defaultdict[int, float](float)
         """A running mean for a pass that scores up to so many nodes."""
         self._passes_left, self._deadline = 0, 0.0
+        self._lone: Scores | None = None
+        """The last round's, if it had one request."""
 
     def warm_up(self) -> None:
         self._passes.warm_up()
@@ -62,7 +71,11 @@ class StepwiseDrafter:
         self, requests: Sequence[Wanted], futures: FutureTokens | None = None
     ) -> Sequence[Scores]:
         self._passes_left, self._deadline = MAX_DEPTH, time.monotonic() + MAX_SECONDS
-        return [Scores(request) for request in requests]
+        trees, earlier = [Scores(request) for request in requests], self._lone
+        self._lone = trees[0] if len(trees) == 1 and not self.contexts.shift else None
+        if self._lone and earlier and earlier.request.context is requests[0].context:
+            self._lone.inherit(earlier)
+        return trees
 
     def deepen(self, trees: Mapping[Guesser, Sought]) -> Collection[Guesser]:
         level, saved, began = dict[Scores, list[Path]](), 0.0, time.monotonic()
