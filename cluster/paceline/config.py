@@ -48,6 +48,7 @@ ENGINE_SETTINGS = (
     "rope_scaling",
     "max_num_seqs",
     "max_num_batched_tokens",
+    "activation_dtype",
     "kv_cache_dtype",
     "kv_cache_memory_bytes",
     "enable_prefix_caching",
@@ -224,6 +225,12 @@ class Settings(BaseModel):
         ge=1,
         description="The most prompt tokens in one step. Longer prompts are prefilled in chunks. "
         "Default: 192 on a CPU, 2048 on a GPU.",
+    )
+    activation_dtype: Literal["auto", "int8"] = Field(
+        "auto",
+        description="On a CPU, what quantised weights are multiplied by. auto is 16-bit integers, "
+        "or floats with dtype float32. int8 rounds as llama.cpp does, and is faster with "
+        "AVX-512 VNNI.",
     )
     kv_cache_dtype: KVCacheDType = Field(
         "auto",

@@ -20,7 +20,11 @@ def has_native_core() -> bool:
 
 
 def cpu_backend(
-    dtype: torch.dtype, quantized: bool, threads: int, kv_cache_dtype: str = "auto"
+    dtype: torch.dtype,
+    quantized: bool,
+    threads: int,
+    kv_cache_dtype: str = "auto",
+    activation_bits: int | None = None,
 ) -> Backend:
     if not has_native_core():
         logger.warning(
@@ -32,7 +36,7 @@ def cpu_backend(
     from paceline_kernels.cpu.backend import NativeBackend
 
     torch.set_num_threads(1)  # Torch's spinning threads would take the core's processors.
-    return NativeBackend(dtype, quantized, threads, kv_cache_dtype=kv_cache_dtype)
+    return NativeBackend(dtype, quantized, threads, None, kv_cache_dtype, activation_bits)
 
 
 def gpu_backend(

@@ -83,6 +83,25 @@ def test_linear_on_blocks(isa, dtype, kind):
         assert torch.equal(native(x[3 : 3 + rows]), whole[3 : 3 + rows])
 
 
+@pytest.mark.parametrize("outputs", [64, 37])
+@pytest.mark.parametrize("kind", [each for each in KERNEL_TYPES if "FP8" not in each.upper()])
+def test_linear_on_8_bit_activations(isa, kind, outputs):
+    """Few rows, and ragged matrices, take the kernel for 16 bits."""
+    weights, x = (
+        [random_blocks(kind, outputs, 768), random_blocks("Q6_K", 32, 768)],
+        random(110, 768),
+    )
+    x[1], x[2] = 0, x[2].sign()
+    blocks = x.view(-1, 32)
+    peaks = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    rounded = ((blocks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).view_as(x)
+    native = NativeBackend(torch.float16, False, 2, isa, activation_bits=8).linear(weights)
+    whole, expected = native(x), Backend(CPU, torch.float32).linear(weights)(rounded)
+    assert_close(whole, expected, atol=3e-5 * expected.abs().max().item(), rtol=0)
+    for rows in (*range(1, 19), 30):
+        assert torch.equal(native(x[2 : 2 + rows]), whole[2 : 2 + rows])
+
+
 @pytest.mark.parametrize("kind", [*KERNEL_TYPES, None])
 def test_a_tied_table_is_looked_up_in_the_copy_that_is_multiplied(isa, kind):
     table = random_blocks(kind, 37, width(kind, 288)) if kind else random(37, 60).half()

@@ -45,7 +45,7 @@ _ANSWERING, _MEASURING, _MEASURING_SECONDS = 0.5, 0.12, 180  # Two shares of --m
 _QUICK_MINUTES, _QUICK_OPTIONS = 90, ("epochs", "layers", "block_size", "draft_vocab_size")
 
 
-@with_settings("dtype", "quantization", "max_model_len", "cpu_threads")
+@with_settings("dtype", "quantization", "activation_dtype", "max_model_len", "cpu_threads")
 def train(
     settings: Settings,
     context: typer.Context,

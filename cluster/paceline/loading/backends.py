@@ -35,7 +35,15 @@ def target_backend(
     if device.type == "cpu":
         _check_cpu(settings)
     threads = max(1, cpu_threads(settings) // settings.tensor_parallel_size)
-    return _backend(settings, stack, device, card, settings.quantization, threads)
+    backend = _backend(settings, stack, device, card, settings.quantization, threads)
+    if settings.activation_dtype == "int8" and not (
+        backend.kernels == "native" and backend.quantized
+    ):
+        raise PacelineError(
+            "activation_dtype int8 needs the native CPU core, and a dtype and quantization that "
+            "quantise the target's weights"
+        )
+    return backend
 
 
 def drafter_backend(
@@ -50,7 +58,7 @@ def drafter_backend(
         quantization = settings.quantization
     if quantization == "auto" and device.type != "cpu" and settings.dtype != "float32":
         quantization = "q8_0"
-    settings = settings.model_copy(update={"deterministic": False})
+    settings = settings.model_copy(update={"deterministic": False, "activation_dtype": "int8"})
     threads = max(1, cpu_threads(settings) // ranks)
     return _backend(settings, stack, device, card, quantization, threads)
 
@@ -108,7 +116,8 @@ def _backend(
     if device.type == "cpu" and not _interprets(settings):
         quantized |= quantization == settings.dtype == "auto" and has_native_core()
         dtype = dtype or (torch.float16 if quantized else torch.float32)
-        return cpu_backend(dtype, quantized, settings.cpu_threads or threads, cache)
+        bits = 8 if quantized and settings.activation_dtype == "int8" else None
+        return cpu_backend(dtype, quantized, settings.cpu_threads or threads, cache, bits)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     if card and not card.runs:
         backend = Backend(device, dtype, quantized, cache)

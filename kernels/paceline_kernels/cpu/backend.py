@@ -49,18 +49,21 @@ class NativeBackend(Backend):
         threads: int,
         instruction_set: str | None = None,
         kv_cache_dtype: str = "auto",
+        activation_bits: int | None = None,
     ) -> None:
+        """`activation_bits` are those of what quantised weights are multiplied by."""
         super().__init__(torch.device("cpu"), dtype, quantized, kv_cache_dtype)
         available = _core.instruction_sets()
         self.isa = available.index(instruction_set) if instruction_set else 0
-        self.name = f"the native core ({available[self.isa]}, {threads} threads)"
+        rounding = f", {activation_bits}-bit activations" if activation_bits else ""
+        self.name = f"the native core ({available[self.isa]}, {threads} threads{rounding})"
         self._arena = Arena()
-        self._exact = dtype == torch.float32 and not quantized
+        self._bits = activation_bits or (32 if dtype == torch.float32 and not quantized else 16)
         _core.use_threads(threads)
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         packed = Packed(self._arena, [self.rounded(table)])
-        head = NativeLinear(self.isa, packed, None, None, None, self._exact)
+        head = NativeLinear(self.isa, packed, None, None, None, self._bits)
         return partial(take_rows, self.isa, packed), head
 
     def linear(
@@ -72,10 +75,10 @@ class NativeBackend(Backend):
     ) -> Linear:
         packed = Packed(self._arena, map(self.rounded, weights))
         bias = None if bias is None else self.activations(bias)
-        return NativeLinear(self.isa, packed, norm, bias, gated, self._exact)
+        return NativeLinear(self.isa, packed, norm, bias, gated, self._bits)
 
     def router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self.isa, Packed(self._arena, [weight.float()]), None, bias, None, True)
+        return NativeLinear(self.isa, Packed(self._arena, [weight.float()]), None, bias, None, 32)
 
     def experts(
         self,
@@ -87,7 +90,7 @@ class NativeBackend(Backend):
     ) -> Experts:
         matrices = (matrix for mlp in (*stacked.unstack(), shared or ()) for matrix in mlp)
         packed = Packed(self._arena, map(self.rounded, matrices))
-        return NativeExperts(self.isa, routing, packed, self._exact, activation, biases)
+        return NativeExperts(self.isa, routing, packed, self._bits, activation, biases)
 
     def delta_net(self, spec: DeltaSpec, state_slots: int) -> DeltaNet:
         if spec.value_dim % PANEL:

@@ -60,7 +60,7 @@ class NativeLinear:
         norm: Norm | None,
         bias: Tensor | None,
         gated: Activation | None,
-        exact: bool,
+        bits: int,
     ) -> None:
         (self._inputs,) = {inputs for _, inputs in weights.shapes}
         heights = [outputs for outputs, _ in weights.shapes]
@@ -69,7 +69,7 @@ class NativeLinear:
         self._isa, self._weights, self._norm, self._bias = isa, weights, norm, bias
         self._outputs, self._columns = heights[0] if gated else sum(heights), sum(heights)
         self._arguments = (
-            *(weights.address, len(heights), self._inputs, _ACTIVATIONS[gated], exact),
+            *(weights.address, len(heights), self._inputs, _ACTIVATIONS[gated], bits),
             *(*norm_arguments(norm, self._inputs), _optional(bias, self._columns)),
         )
 
@@ -96,7 +96,7 @@ class NativeExperts:
         isa: int,
         routing: Routing,
         mlps: Packed,
-        exact: bool,
+        bits: int,
         activation: Activation,
         biases: ExpertBiases | None,
     ) -> None:
@@ -105,7 +105,7 @@ class NativeExperts:
         gate_up_bias, down_bias = biases or (None, None)
         shared = len(mlps.shapes) > 3 * routing.experts
         self._arguments = (
-            *(self._width, mlps.address, shared, exact, routing.experts, routing.chosen),
+            *(self._width, mlps.address, shared, bits, routing.experts, routing.chosen),
             *(routing.sigmoid, routing.normalize, routing.scale, routing.softcap),
             *(_optional(each, routing.experts) for each in (routing.bias, routing.expert_scales)),
             _ACTIVATIONS[activation],

@@ -16,6 +16,7 @@ namespace {
 constexpr int kTileRows = 6;  // Twelve of the sixteen registers hold sums.
 constexpr int kTileVecs = 7;
 constexpr int kUnrolledPairs = 16;
+constexpr int kWidest = 2;
 
 struct Vec { __m256 low, high; };
 struct Ints { __m256i low, high; };

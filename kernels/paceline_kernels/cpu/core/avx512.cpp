@@ -20,6 +20,8 @@ inline __m512i multiply_add(__m512i sums, __m512i a, __m512i b) {
   return sums;
 }
 
+constexpr int kWidest = 2;
+
 #include "avx512.h"
 #include "kernels.h"
 

@@ -173,13 +173,18 @@ struct Stored {
 };
 
 template <class Block>
-inline void decode(const Block& block, Decoded& __restrict out) {
-#pragma GCC unroll kUnrolledPairs
-  for (int p = 0; p < kBlock / 2; ++p) store_lanes(out.lanes[p], block.pair(p));
+inline void decode_scales(const Block& block, Decoded& __restrict out) {
   for (int g = 0; g < Block::kGroups; ++g) {
     const Scale of = block.of(g);
     store(out.scales[g], of.scale), store(out.offsets[g], of.offset);
   }
+}
+
+template <class Block>
+inline void decode(const Block& block, Decoded& __restrict out) {
+#pragma GCC unroll kUnrolledPairs
+  for (int p = 0; p < kBlock / 2; ++p) store_lanes(out.lanes[p], block.pair(p));
+  decode_scales(block, out);
 }
 
 // Calls body with the first block of a matrix's panel, if its format is one of these.

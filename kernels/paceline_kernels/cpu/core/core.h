@@ -62,7 +62,7 @@ struct LinearCall {
   const Matrix* weights;  // Their outputs go side by side; if gated, they are gate and up.
   int count, inputs;
   Activation activation;
-  bool exact;             // Keep activations in float32 against quantised weights too.
+  int bits;               // Of activations against quantised weights: 8, 16, or 32 to keep floats.
   Norm norm;
   const float* bias;      // One for each row of the weights, or null.
   const float* shifts = nullptr;  // A further bias for each row of `x`.
@@ -84,7 +84,8 @@ struct ExpertsCall {
   float* out;           // [rows, width], added to.
   int rows, scores, width;
   const Matrix* mlps;   // Gate, up and down of each expert, and then of any shared one.
-  bool shared, exact;
+  bool shared;
+  int bits;
   Routing routing;
   Activation activation;
   const float *gate_up_bias, *down_bias;  // [experts, outputs], or null.

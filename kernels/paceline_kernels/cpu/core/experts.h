@@ -52,9 +52,9 @@ void experts(const ExpertsCall& call) {
     for (int r = 0; r < rows; ++r)
       std::copy_n(call.x + shares[expert][r].row * width, width, x + r * width);
     const bool biased = call.gate_up_bias && expert < size_t(call.routing.experts);
-    linear({x, hidden, rows, false, mlp, 2, call.width, call.activation, call.exact, {},
+    linear({x, hidden, rows, false, mlp, 2, call.width, call.activation, call.bits, {},
             biased ? call.gate_up_bias + expert * 2 * inner : nullptr});
-    linear({hidden, x, rows, false, mlp + 2, 1, inner, Activation::kNone, call.exact, {},
+    linear({hidden, x, rows, false, mlp + 2, 1, inner, Activation::kNone, call.bits, {},
             biased ? call.down_bias + expert * width : nullptr});
     for (int r = 0; r < rows; ++r) {
       const Share share = shares[expert][r];

@@ -11,6 +11,7 @@
 #include "cache.h"
 #include "attention.h"
 #include "delta.h"
+#include "inputs.h"
 #include "linear.h"
 #include "sampling.h"
 // And this on linear.h.

@@ -1,33 +1,15 @@
 // Matmul with the norm before it, and the gate or residual after it, fused in.
 //
 // A panel of 16 outputs is read from memory once and multiplied by a tile of rows at a time, so the
-// first few rows of a step cost little more than one. Against quantised weights, activations are
-// rounded to 16 bits: without VNNI that multiplies as fast as 8 bits would, and loses next to nothing.
+// first few rows of a step cost little more than one.
 
 constexpr int kBandRows = 96;  // Rows whose activations stay in cache while the weights pass.
 constexpr int kPanelSums = kBandRows * kLanes;
 // From this many rows, as in a prompt, it pays to decode weights once for the band, and to multiply
 // each activation by as many panels as the registers allow.
 constexpr int kManyRows = 24;
+constexpr int kQuadRows = 3;  // The same, for activations of 8 bits.
 constexpr int kPanels = kTileVecs >= 18 ? 2 : 1;
-
-struct InputBlock {
-  int16_t values[kBlock];
-  float scale;
-  float minus_sum, minus_half_sums[2];  // What a group's offset is multiplied by.
-};
-
-inline void quantise(const float* x, InputBlock& block) {
-  const Vec low = load(x), high = load(x + kLanes);
-  const float peak = lane_max(max(max(low, high), max(mul(low, splat(-1)), mul(high, splat(-1)))));
-  const float inverse = peak > 1e-30f ? 32767 / peak : 0;
-  for (int i = 0; i < kBlock; ++i) block.values[i] = int16_t(bit_cast<int32_t>(x[i] * inverse + kRounder));
-  int32_t first = 0, second = 0;
-  for (int i = 0; i < kLanes; ++i) first += block.values[i], second += block.values[kLanes + i];
-  block.scale = peak / 32767;
-  block.minus_sum = -(first + second) * block.scale;
-  block.minus_half_sums[0] = -first * block.scale, block.minus_half_sums[1] = -second * block.scale;
-}
 
 // The one way that a group's integer products join a row's sums, whichever kernel found them.
 template <int Group, bool Offset>
@@ -60,6 +42,7 @@ struct Band {
   const float* x;             // [rows, inputs]
   const InputBlock* rounded;  // [blocks, stride], or null to use `x` whatever the weights are.
   int rows, inputs, stride;
+  bool narrow;  // Whether `rounded` is at width 4.
 };
 
 template <class Block>
@@ -158,20 +141,23 @@ __attribute__((noinline)) void multiply_tiles(Panel panel, Band band, Span next,
 }
 
 // Adds a block from each of some panels, times some rows, to their sums: [Panels, kBandRows, 16].
-template <int Rows, int Panels, int Group, bool Offset, class Codes>
+template <int Rows, int Panels, int Width, int Group, bool Offset, class Codes>
 inline void add_block(const Codes* blocks, const InputBlock* inputs, float* sums) {
   PACELINE_UNROLL
   for (int g = 0; g < kBlock / Group; ++g) {
-    Ints dots[Panels][Rows] = {};
+    Ints dots[Panels][Rows];
+    PACELINE_UNROLL
+    for (int i = 0; i < Panels * Rows; ++i)
+      dots[i / Rows][i % Rows] = first_sums<Width, Group, Offset>(inputs[i % Rows], g);
 #pragma GCC unroll kUnrolledPairs
-    for (int p = g * Group / 2; p < (g + 1) * Group / 2; ++p) {
+    for (int p = g * Group / Width; p < (g + 1) * Group / Width; ++p) {
       Pairs columns[Panels];
       PACELINE_UNROLL
       for (int c = 0; c < Panels; ++c) columns[c] = blocks[c].pair(p);
       PACELINE_UNROLL
       for (int r = 0; r < Rows; ++r) {
         PACELINE_UNROLL
-        for (int c = 0; c < Panels; ++c) dots[c][r] = dot_pairs(dots[c][r], columns[c], inputs[r].values + 2 * p);
+        for (int c = 0; c < Panels; ++c) dots[c][r] = dot<Width>(dots[c][r], columns[c], inputs[r], p);
       }
     }
     PACELINE_UNROLL
@@ -186,7 +172,7 @@ inline void add_block(const Codes* blocks, const InputBlock* inputs, float* sums
   }
 }
 
-template <int Panels, int Group, bool Offset>
+template <int Panels, int Width, int Group, bool Offset>
 __attribute__((noinline, flatten)) void add_decoded(const Decoded* blocks, const InputBlock* inputs, int rows,
                                                     const InputBlock* later, float* sums) {
   constexpr int kRows = 4 * Panels;
@@ -195,13 +181,13 @@ __attribute__((noinline, flatten)) void add_decoded(const Decoded* blocks, const
     for (size_t i = 0; i < kRows * sizeof *later; i += 64)
       __builtin_prefetch(reinterpret_cast<const char*>(later + r) + i);
     with_rows<kRows>(std::min(kRows, rows - r), [&](auto height) {
-      add_block<height(), Panels, Group, Offset>(blocks, inputs + r, sums + r * kLanes);
+      add_block<height(), Panels, Width, Group, Offset>(blocks, inputs + r, sums + r * kLanes);
     });
   }
 }
 
 // Rows share decoded blocks, through code that all the formats have in common.
-template <int Panels, class Block>
+template <int Panels, int Width, class Block>
 __attribute__((noinline)) void multiply_decoded(const Matrix& matrix, size_t panel, Band band, float* out) {
   const unsigned blocks = band.inputs / kBlock;
   Prefetcher ahead({matrix.panel(panel + Panels), int(Panels * matrix.panel_bytes)}, blocks);
@@ -213,10 +199,12 @@ __attribute__((noinline)) void multiply_decoded(const Matrix& matrix, size_t pan
     for (int c = 0; c < Panels; ++c) {
       Block block(matrix.panel(panel + c), band.inputs, matrix.block_bits());
       block.index = b;
-      decode(block, decoded[c]);
+      if constexpr (Width == 2) decode(block, decoded[c]);
+      else decode_quads(block, decoded[c]);
     }
     const InputBlock* inputs = band.rounded + size_t(b) * band.stride;
-    add_decoded<Panels, Block::kGroup, Block::kOffset>(decoded, inputs, band.rows, inputs + band.stride, out);
+    const InputBlock* later = inputs + band.stride;
+    add_decoded<Panels, Width, Block::kGroup, Block::kOffset>(decoded, inputs, band.rows, later, out);
   }
 }
 
@@ -228,7 +216,7 @@ __attribute__((noinline)) void multiply_codes(Block block, Band band, Span next,
   float sum[kLanes] = {};
   for (; block.index < blocks; ++block.index) {
     ahead.step();
-    add_block<1, 1, Block::kGroup, true>(&block, band.rounded + size_t(block.index) * band.stride, sum);
+    add_block<1, 1, 2, Block::kGroup, true>(&block, band.rounded + size_t(block.index) * band.stride, sum);
   }
   store(out, load(sum));
 }
@@ -273,23 +261,28 @@ inline void multiply(const Matrix& matrix, size_t panel, const Band& band, float
   });
   with_codes(matrix, panel, band.inputs, [&](auto block) {
     if (band.rows == 1) return multiply_codes(block, band, next, out);
-    multiply_decoded<1, decltype(block)>(matrix, panel, band, out);
+    multiply_decoded<1, 2, decltype(block)>(matrix, panel, band, out);
   });
   if (matrix.format == Format::kFp8) multiply_tiles(Fp8Panel{{matrix, panel, unsigned(band.inputs)}}, band, next, out);
 }
 
+template <int Panels, int Width>
+inline void multiply_integers(const Matrix& matrix, size_t panel, const Band& band, float* out) {
+  with_block(matrix.format, [&](auto* type) {
+    multiply_decoded<Panels, Width, Stored<std::remove_pointer_t<decltype(type)>>>(matrix, panel, band, out);
+  });
+  with_codes(matrix, panel, band.inputs, [&](auto block) {
+    multiply_decoded<Panels, Width, decltype(block)>(matrix, panel, band, out);
+  });
+}
+
 // `out` is [count, kBandRows, 16].
 inline void multiply_panels(const Matrix& matrix, size_t panel, int count, const Band& band, float* out) {
-  if (count == kPanels && band.rows >= kManyRows && band.rounded && is_integer(matrix.format)) {
-    with_block(matrix.format, [&](auto* type) {
-      multiply_decoded<kPanels, Stored<std::remove_pointer_t<decltype(type)>>>(matrix, panel, band, out);
-    });
-    with_codes(matrix, panel, band.inputs, [&](auto block) {
-      multiply_decoded<kPanels, decltype(block)>(matrix, panel, band, out);
-    });
-  } else {
-    for (int c = 0; c < count; ++c) multiply(matrix, panel + c, band, out + c * kPanelSums);
-  }
+  const bool rounded = band.rounded && is_integer(matrix.format);
+  if (rounded && band.narrow) return multiply_integers<kPanels, kWidest>(matrix, panel, band, out);
+  if (rounded && band.rows >= kManyRows && count == kPanels)
+    return multiply_integers<kPanels, 2>(matrix, panel, band, out);
+  for (int c = 0; c < count; ++c) multiply(matrix, panel + c, band, out + c * kPanelSums);
 }
 
 // For an embedding that is also the head.
@@ -302,21 +295,28 @@ void take_rows(const Matrix& matrix, int inputs, const int64_t* rows, int count,
 
 // All the rows, normalised and, if any weights want that, rounded.
 inline Band prepare(const LinearCall& call) {
-  bool round = false;
-  for (int i = 0; i < call.count; ++i) round |= !call.exact && is_integer(call.weights[i].format);
+  bool round = false, narrow = kWidest == 4 && call.bits == 8 && call.rows >= kQuadRows;
+  for (int i = 0; i < call.count; ++i) {
+    round |= call.bits < 32 && is_integer(call.weights[i].format);
+    narrow &= call.weights[i].outputs % (kPanels * kLanes) == 0;  // That kernel has no ragged form.
+  }
+  const float most = call.bits == 8 ? 127 : 32767;
   const int blocks = round ? call.inputs / kBlock : 0;
   float* normed = scratch<float, LinearCall>(size_t(call.rows) * call.inputs);
   InputBlock* rounded = scratch<InputBlock, LinearCall>(size_t(call.rows) * blocks);
   const float* x = call.norm.weight ? normed : call.x;
   parallel_for(ceil_div(call.rows, kLanes), [&](int group) {
-    for (int row = group * kLanes; row < std::min(call.rows, (group + 1) * kLanes); ++row) {
-      const size_t at = size_t(row) * call.inputs;
-      if (call.norm.weight) normalise(call.x + at, normed + at, call.inputs, call.norm);
-      for (int b = 0; b < blocks; ++b)
-        quantise(x + at + b * kBlock, rounded[size_t(b) * call.rows + row]);
-    }
+    const size_t first = group * kLanes, end = std::min(call.rows, (group + 1) * kLanes);
+    const size_t at = first * call.inputs;
+    if (call.norm.weight) rms_norm(call.x + at, normed + at, int(end - first), call.inputs, call.norm);
+    for (size_t b = 0; b < size_t(blocks); ++b)
+      for (size_t row = first; row < end; ++row) {
+        const float* values = x + row * call.inputs + b * kBlock;
+        InputBlock& block = rounded[b * call.rows + row];
+        narrow ? quantise<kWidest>(values, most, block) : quantise<2>(values, most, block);
+      }
   });
-  return {x, round ? rounded : nullptr, call.rows, call.inputs, call.rows};
+  return {x, round ? rounded : nullptr, call.rows, call.inputs, call.rows, round && narrow};
 }
 
 // `sums` is [rows, 16], of which `width` columns are real.
@@ -340,7 +340,8 @@ inline void activate(Activation activation, float* gates, const float* up, int c
 void linear(const LinearCall& call) {
   const Band all = prepare(call);
   const int bands = ceil_div(call.rows, kBandRows);
-  const int span = (call.rows >= kManyRows ? kPanels : 1) * kLanes;  // The outputs of one item of work.
+  // The outputs of one item of work.
+  const int span = (call.rows >= kManyRows || all.narrow ? kPanels : 1) * kLanes;
   int spans = 0, outputs = 0;
   for (int i = 0; i < (call.gated() ? 1 : call.count); ++i)
     spans += ceil_div(call.weights[i].outputs, span), outputs += call.weights[i].outputs;

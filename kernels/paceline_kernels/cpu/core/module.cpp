@@ -92,7 +92,7 @@ PyObject* use_threads(Arguments in) {
 PyObject* linear(Arguments in) {
   const Kernels& kernels = in.kernels();
   const LinearCall call{in.address(), in.address(), in.integer(), in.flag(), in.address<Matrix>(),
-                        in.integer(), in.integer(), in.activation(), in.flag(), in.norm(),
+                        in.integer(), in.integer(), in.activation(), in.integer(), in.norm(),
                         in.address(), in.last_address()};
   return in.run([&] { kernels.linear(call); });
 }
@@ -135,7 +135,7 @@ PyObject* delta_net(Arguments in) {
 PyObject* experts(Arguments in) {
   const Kernels& kernels = in.kernels();
   const ExpertsCall call{in.address(), in.address(),         in.address(), in.integer(), in.integer(),
-                         in.integer(), in.address<Matrix>(), in.flag(),    in.flag(),    in.routing(),
+                         in.integer(), in.address<Matrix>(), in.flag(),    in.integer(), in.routing(),
                          in.activation(), in.address(), in.address()};
   return in.run([&] { kernels.experts(call); });
 }

@@ -7,6 +7,7 @@ namespace {
 constexpr int kTileRows = 4;  // Rows that share each load of a weight.
 constexpr int kTileVecs = 2;  // Those that a tile may keep in registers.
 constexpr int kUnrolledPairs = 1;  // More takes minutes to compile.
+constexpr int kWidest = 2;  // The most inputs that a lane multiplies at once.
 
 struct Vec { float lane[kLanes]; };
 struct Ints { int32_t lane[kLanes]; };
