@@ -1,4 +1,4 @@
-"""Muon in float32. Torch's own runs in bfloat16, which most CPUs emulate a hundred times slower."""
+"""Muon. Torch's own always runs in bfloat16, which most CPUs only emulate."""
 
 import math
 from collections.abc import Iterable

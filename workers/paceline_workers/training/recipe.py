@@ -35,8 +35,8 @@ class Recipe:
     window: int = 256
     """Positions that a row sees. Training covers them all, so long prompts draft as well."""
     answers_per_step: int = 14
-    anchors_per_answer: int = 48
-    learning_rate: float = 0.006
+    anchors_per_answer: int = 64
+    learning_rate: float = 0.0045
     mlp_ratio: float = 16 / 9
     """The MLP's width over the hidden size."""
     muon_rows: int | None = None

@@ -15,6 +15,21 @@ from paceline_workers.models.rope import rope_angles
 from paceline_workers.training.heads import HeadOutput, Vocabulary, matrix, trainable_head
 
 
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+    """Each block attends to the context and to itself, and spends nothing on the other blocks.
+
+    `hidden` is [blocks, rows, context], and minus infinity where a row may not look.
+    """
+    (blocks, rows, length), (_, heads, dim) = hidden.shape, keys.shape
+    q = (queries * dim**-0.5).view(blocks, rows, heads, -1, dim)
+    own_keys, own_values = (x[length:].view(blocks, rows, heads, dim) for x in (keys, values))
+    far = torch.einsum("brhgd,khd->hgbrk", q, keys[:length]) + hidden.to(values.dtype)
+    near = torch.einsum("brhgd,bkhd->hgbrk", q, own_keys)
+    far, near = torch.cat([far, near], dim=-1).softmax(-1).split([length, rows], dim=-1)
+    mixed = torch.einsum("hgbrk,khd->brhgd", far, values[:length])
+    return (mixed + torch.einsum("hgbrk,bkhd->brhgd", near, own_values)).reshape(blocks * rows, -1)
+
+
 class _Layer(nn.Module):
     """Its parameters are named as in a checkpoint."""
 
@@ -42,20 +57,16 @@ class _Layer(nn.Module):
             "down_proj": matrix(inner, width, gain=0.05),
         })  # fmt: skip
 
-    def forward(self, x: Tensor, context: Tensor, angles: Tensor, visible: Tensor) -> Tensor:
-        """`angles` and the columns of `visible` cover the context's rows and then those of `x`."""
+    def forward(self, x: Tensor, context: Tensor, angles: Tensor, hidden: Tensor) -> Tensor:
+        """`angles` cover the context's rows and then those of `x`. `hidden` is `_attend`'s."""
         attention, mlp, heads = self.self_attn, self.mlp, (-1, self.head_dim)
         normed = self.input_layernorm(x)
         sources = torch.cat([context, normed])
-        queries = attention["q_norm"](attention["q_proj"](normed).unflatten(1, heads))
-        keys = attention["k_norm"](attention["k_proj"](sources).unflatten(1, heads))
+        queries = attention["q_norm"](attention["q_proj"](normed).float().unflatten(1, heads))
+        keys = attention["k_norm"](attention["k_proj"](sources).float().unflatten(1, heads))
         values = attention["v_proj"](sources).unflatten(1, heads)
-        q, k, v = (
-            rows.transpose(0, 1)[None]
-            for rows in (rotate(queries, angles[len(context) :]), rotate(keys, angles), values)
-        )
-        attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-        x = torch.add(x, attention["o_proj"](attended[0].transpose(0, 1).flatten(1)))
+        queries, keys = rotate(queries, angles[len(context) :]), rotate(keys, angles)
+        x = torch.add(x, attention["o_proj"](_attend(queries, keys, values, hidden)))
         normed = self.post_attention_layernorm(x)
         gated = functional.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed)
         return torch.add(x, mlp["down_proj"](gated))
@@ -117,17 +128,15 @@ class Student(nn.Module):
         context = self._context(features[first:last])
 
         earlier = torch.arange(first, last, device=anchors.device)
-        positions = (anchors[:, None] + torch.arange(rows, device=anchors.device)).flatten()
-        start = anchors.repeat_interleave(rows)
-        every = torch.cat([earlier, positions])
-        visible = torch.cat([earlier < start[:, None], start == start[:, None]], dim=1)
-        visible &= positions[:, None] - every < window
+        positions = anchors[:, None] + torch.arange(rows, device=anchors.device)
+        visible = (earlier < anchors[:, None, None]) & (positions[..., None] - earlier < window)
+        angles = self.angles[torch.cat([earlier, positions.flatten()])]
 
         tokens = previous.clone()
         tokens[:, 1:] = self.config.mask_token_id
         x = self.embedding[tokens.flatten()] * self.config.input_embedding_scale
         for layer in self.layers:
-            x = layer(x, context, self.angles[every], visible)
+            x = layer(x, context, angles, visible.float().log())
         hidden = self.norm(x).view(blocks, rows, -1)
         prediction: HeadOutput = self.correction(hidden, previous, self._words)
         return prediction
@@ -196,7 +205,7 @@ class Student(nn.Module):
         }
 
     def _context(self, features: Tensor) -> Tensor:
-        context: Tensor = self.hidden_norm(self.fc(features.float() * self.feature_scale))
+        context: Tensor = self.hidden_norm(self.fc(features * self.feature_scale).float())
         return context
 
     @property

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ from paceline_workers.training.recipe import Recipe, drafter_config
 from paceline_workers.training.student import Student
 
 _SAVE_EVERY_SECONDS = 60
+# Matmuls run in bfloat16 on a CPU that has it. Others would emulate it a hundred times slower.
+_fast_matmuls = partial(torch.autocast, "cpu", enabled=torch.cpu._is_avx512_bf16_supported())
 
 
 class Trainer:
@@ -137,7 +140,8 @@ class Trainer:
             (1 - (self.step - 1) / self.steps) / 0.7,
         )
         rate = recipe.learning_rate * min(1, warm_up, cool_down)
-        self._muon.step(rate)
+        with _fast_matmuls():
+            self._muon.step(rate)
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
         return total
@@ -153,7 +157,9 @@ class Trainer:
         inside = positions < len(features)
         positions = positions.clamp(max=len(features) - 1)
 
-        logits, confidence, base_logits = student(features, anchors, tokens[positions])
+        with _fast_matmuls():
+            drafted = student(features, anchors, tokens[positions])
+        logits, confidence, base_logits = (x if x is None else x.float() for x in drafted)
         log_chances = logits.log_softmax(-1)
         with torch.no_grad():
             needed, inverse = positions.unique(return_inverse=True)

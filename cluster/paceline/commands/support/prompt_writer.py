@@ -1,6 +1,7 @@
 """Prompts from the model itself: given the start of a user's turn, it goes on as a user would."""
 
 import re
+from collections.abc import Sequence
 
 from paceline.frontend.prompt.tokenizer import Tokenizer
 from paceline_workers.requests import Plan, Request, Sampling
@@ -17,10 +18,12 @@ _OPENINGS = (
 _MARK = "@PROMPT@"
 
 
-def write_prompts(engine: TargetEngine, tokenizer: Tokenizer, seeds: range) -> list[str]:
+def write_prompts(
+    engine: TargetEngine, tokenizer: Tokenizer, seeds: range, first_words: Sequence[str] = _OPENINGS
+) -> list[str]:
     """One for each seed."""
     lead = tokenizer.render_chat([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
-    openings = {str(seed): _OPENINGS[seed % len(_OPENINGS)] for seed in seeds}
+    openings = {str(seed): first_words[seed % len(first_words)] for seed in seeds}
     starts, outputs = {}, {name: list[int]() for name in openings}
     for name, opening in openings.items():
         prompt = tokenizer.encode(lead + opening, add_special_tokens=False)
