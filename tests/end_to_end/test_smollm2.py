@@ -72,10 +72,16 @@ def test_modes_agree_on_q8_0(quantized):
         assert token_ids(quantized, prompt, mode, 7, max_tokens=128) == plain
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("cache", ["int8", "fp8"])
-def test_modes_agree_over_an_8_bit_cache(cache):
-    with Server(model=SMOL, max_model_len=256, kv_cache_dtype=cache) as server:
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"activation_dtype": "int8"},
+        pytest.param({"kv_cache_dtype": "int8"}, marks=pytest.mark.long),
+        pytest.param({"kv_cache_dtype": "fp8"}, marks=pytest.mark.long),
+    ],
+)
+def test_modes_agree_in_8_bits(setting):
+    with Server(model=SMOL, max_model_len=256, **setting) as server:
         prompt = server.chat_prompt(STORY)
         for sampling in {}, {"temperature": 0.7, "seed": 1}:
             fields = {"max_tokens": 128, "ignore_eos": True, **sampling}

@@ -1,5 +1,6 @@
 """What every replica does alike."""
 
+import gc
 import os
 from typing import Any
 
@@ -10,9 +11,12 @@ from paceline.deployments.loopback import confine_replica
 from paceline.logs import configure_logging
 from paceline.router.router import Replica, Role
 
+_GC_THRESHOLD = 50_000  # At Python's 700, collecting is a fifth of the time that imports take.
+
 
 def prepare(log_format: str = "text") -> None:
     """The first line of every deployment's constructor."""
+    gc.set_threshold(_GC_THRESHOLD)
     confine_replica()
     pool = serve.get_replica_context().deployment
     configure_logging(log_format, deployment=pool, replica=replica_id())

@@ -364,9 +364,7 @@ def test_a_head_from_a_side_file(tmp_path, suffix):
 
 
 def test_a_drafter_of_format_version_1_opens_whole():
-    checkpoint = open_block_drafter(
-        str(ROOT / "cluster/paceline/data/smollm2-135m-instruct.gguf"), None
-    )
+    checkpoint = open_block_drafter(str(ROOT / "tests/data/drafter-format-1.gguf"), None)
     config = checkpoint.config
     assert checkpoint.format == "Paceline GGUF 1"
     assert (config.taps, config.first_row, masks(config)) == (

@@ -1,7 +1,7 @@
 """Length-prefixed msgpack over TCP. Nothing received is trusted, and nothing is unpickled.
 
-A frame is two lengths, a message, and the bytes of the one tensor that the message may hold. Those
-go from the sender's tensor to the receiver's with no copy on either side.
+A frame is two lengths, a message, and the bytes of the one tensor that the message may hold. Unless
+they are few, those go from the sender's tensor to the receiver's with no copy on either side.
 """
 
 import socket
@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 MAX_FRAME_BYTES = 64 * 2**20
+_READ_BYTES = 2**16
 _LENGTHS = struct.Struct(">II")
 _TENSOR_TYPES = (torch.float32, torch.bfloat16, torch.uint8)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -71,7 +72,9 @@ class Connection:
         """What has yet to come of that frame's payload."""
 
     def send(self, message: object) -> None:
-        self.unsent += encode(message)
+        pieces = encode(message)
+        small = sum(map(len, pieces)) < _READ_BYTES  # A copy then costs less than a second write.
+        self.unsent += [memoryview(b"".join(pieces))] if small else pieces
         self._write()
 
     def pump(self) -> None:
@@ -79,7 +82,7 @@ class Connection:
         self._write()
         with suppress(*_WOULD_BLOCK):
             if not self._unfilled:
-                count = len(data := self.socket.recv(2**16))
+                count = len(data := self.socket.recv(_READ_BYTES))
                 self._unread += data
             # TLS gives one record of 16 KiB at a time.
             while self._unfilled and (count := self.socket.recv_into(self._unfilled)):
