@@ -48,19 +48,22 @@ def main() -> None:
     add("--threads", type=int, default=2)
     options, rows = parser.parse_args(), []
     path, threads, context = str(options.file), options.threads, max(options.tokens) + 16
-    llama = partial(Llama, path, n_ctx=context, n_threads_batch=threads, verbose=False)
-    with LLM(path, cpu_threads=threads, max_model_len=context) as ours:
+    # Without flash attention, llama.cpp is slower at every one of these lengths.
+    llama = Llama(path, n_ctx=context, n_threads_batch=threads, flash_attn=True, verbose=False)
+    ours = partial(LLM, path, cpu_threads=threads, max_model_len=context)
+    one_token = SamplingParams(max_tokens=1, temperature=0)
+    with ours() as usual, ours(activation_dtype="int8") as narrow:
         engines: list[Prefill] = [
-            lambda tokens: ours.generate(tokens, SamplingParams(max_tokens=1, temperature=0)),
-            *(partial(_prefill, llama(flash_attn=flash)) for flash in (True, False)),
+            partial(_prefill, llama),
+            *(partial(each.generate, sampling_params=one_token) for each in (usual, narrow)),
         ]
         milliseconds(engines, 256, 1)  # Warms up.
         for length in options.tokens:
-            waits = milliseconds(engines, length, options.turns)
-            ratio = min(waits[1:]) / waits[0]
-            rows.append([str(length), *(f"{wait:.0f}" for wait in waits), f"{ratio:.2f}"])
-            print(*rows[-1], flush=True)
-    columns = ["Tokens", "Paceline", "llama.cpp, flash attention", "Without", "Ratio to the faster"]
+            theirs, *waits = milliseconds(engines, length, options.turns)
+            rows.append(
+                [length, f"{theirs:.0f}", *(f"{ms:.0f} ({theirs / ms:.2f})" for ms in waits)]
+            )
+    columns = ["Tokens", "llama.cpp", "Paceline (ratio)", "With 8-bit activations"]
     print_table("First token, ms", columns, rows)
 
 

@@ -35,10 +35,9 @@ def target_backend(
     if device.type == "cpu":
         _check_cpu(settings)
     threads = max(1, cpu_threads(settings) // settings.tensor_parallel_size)
-    backend = _backend(settings, stack, device, card, settings.quantization, threads)
-    if settings.activation_dtype == "int8" and not (
-        backend.kernels == "native" and backend.quantized
-    ):
+    bits = 8 if settings.activation_dtype == "int8" else None
+    backend = _backend(settings, stack, device, card, settings.quantization, threads, bits)
+    if bits and not (backend.kernels == "native" and backend.quantized):
         raise PacelineError(
             "activation_dtype int8 needs the native CPU core, and a dtype and quantization that "
             "quantise the target's weights"
@@ -58,9 +57,9 @@ def drafter_backend(
         quantization = settings.quantization
     if quantization == "auto" and device.type != "cpu" and settings.dtype != "float32":
         quantization = "q8_0"
-    settings = settings.model_copy(update={"deterministic": False, "activation_dtype": "int8"})
+    settings = settings.model_copy(update={"deterministic": False})
     threads = max(1, cpu_threads(settings) // ranks)
-    return _backend(settings, stack, device, card, quantization, threads)
+    return _backend(settings, stack, device, card, quantization, threads, activation_bits=8)
 
 
 def precision(backend: Backend, weights: Weights) -> str:
@@ -110,13 +109,14 @@ def _backend(
     card: Card | None,
     quantization: Quantization,
     threads: int,
+    activation_bits: int | None,
 ) -> Backend:
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     quantized, cache = quantization == "q8_0", settings.kv_cache_dtype
     if device.type == "cpu" and not _interprets(settings):
         quantized |= quantization == settings.dtype == "auto" and has_native_core()
         dtype = dtype or (torch.float16 if quantized else torch.float32)
-        bits = 8 if quantized and settings.activation_dtype == "int8" else None
+        bits = activation_bits if quantized else None
         return cpu_backend(dtype, quantized, settings.cpu_threads or threads, cache, bits)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     if card and not card.runs:

@@ -112,7 +112,8 @@ class DrafterEngine:
         self.busy_seconds += seconds
         restored = self._restorable(asks)
         if self._verdicts and len(asks) == self.requests == 1:
-            self._ahead = self._passes_ahead(*asks.items(), *drafts.values())
+            (lone,) = asks
+            self._ahead = self._passes_ahead(lone, asks[lone], drafts[lone])
         return [
             DraftReply(
                 m.request.round,
@@ -190,9 +191,8 @@ class DrafterEngine:
                 passes.append(len(growing))
         return drafts, passes or [len(asks)]
 
-    def _passes_ahead(self, asked: tuple[_State, Ask], draft: Draft) -> Iterator[bool]:
-        (state, ask), context = asked, asked[0].context
-        if self.proposer and context.whole:
+    def _passes_ahead(self, state: _State, ask: Ask, draft: Draft) -> Iterator[bool]:
+        if self.proposer and (context := state.context).whole:
             free = Wanted(context, context.tokens[-1], ask._replace(rate=0))
             (guesser,) = self.proposer.propose([free])
             assert not isinstance(guesser, Draft)

@@ -125,9 +125,11 @@ class Student(nn.Module):
         blocks, rows = previous.shape
         window = self.config.stack.attentions[0].sliding_window or len(features) + rows
         first, last = max(0, int(anchors.min()) - window), int(anchors.max())
-        context = self._context(features[first:last])
+        # Each new shape costs a bfloat16 matmul a compilation, so unseen rows round the length up.
+        earlier = torch.arange(first, last + (first - last) % 32, device=anchors.device)
+        earlier = earlier.clamp(max=last)
+        context = self._context(features[earlier])
 
-        earlier = torch.arange(first, last, device=anchors.device)
         positions = anchors[:, None] + torch.arange(rows, device=anchors.device)
         visible = (earlier < anchors[:, None, None]) & (positions[..., None] - earlier < window)
         angles = self.angles[torch.cat([earlier, positions.flatten()])]

@@ -158,9 +158,8 @@ class Trainer:
         positions = positions.clamp(max=len(features) - 1)
 
         with _fast_matmuls():
-            drafted = student(features, anchors, tokens[positions])
-        logits, confidence, base_logits = (x if x is None else x.float() for x in drafted)
-        log_chances = logits.log_softmax(-1)
+            logits, confidence, base_logits = student(features, anchors, tokens[positions])
+        log_chances = logits.float().log_softmax(-1)
         with torch.no_grad():
             needed, inverse = positions.unique(return_inverse=True)
             teacher = student.teacher_logits(features[needed]).softmax(-1)
@@ -179,9 +178,10 @@ class Trainer:
         losses = -(teacher[inverse] * log_chances).sum(-1)
         # Domino's schedule: the backbone's own loss gives way to the corrected one by half time.
         if base_logits is not None and (share := 1 - 2 * self.step / self.steps) > 0:
-            losses = losses.lerp(-(teacher[inverse] * base_logits.log_softmax(-1)).sum(-1), share)
+            base = base_logits.float().log_softmax(-1)
+            losses = losses.lerp(-(teacher[inverse] * base).sum(-1), share)
         if confidence is not None:
             losses = losses + functional.binary_cross_entropy_with_logits(
-                confidence, hits * known[inverse], reduction="none"
+                confidence.float(), hits * known[inverse], reduction="none"
             )
         return (losses * weights).sum() / weights.sum(), hits.where(inside, torch.nan)
