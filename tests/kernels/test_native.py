@@ -88,7 +88,7 @@ def test_linear_on_blocks(isa, dtype, kind):
 def test_linear_on_8_bit_activations(isa, kind, outputs):
     """Few rows, and ragged matrices, take the kernel for 16 bits."""
     weights, x = (
-        [random_blocks(kind, outputs, 768), random_blocks("Q6_K", 32, 768)],
+        [random_blocks(kind, outputs, 768), random_blocks("Q8_0", 32, 768)],
         random(110, 768),
     )
     x[1], x[2] = 0, x[2].sign()

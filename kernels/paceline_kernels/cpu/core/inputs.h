@@ -53,13 +53,20 @@ inline Ints first_sums(const Input& input, int group) {
   else return splat_ints(Group == kBlock ? input.narrow.excess : input.narrow.half_excesses[group]);
 }
 
+// A column of a group's codes. Only Q8_0 has them at width 4 without being decoded.
+template <int Width, class Block>
+inline Pairs codes_of(const Block& group, int column) {
+  if constexpr (Width == 2) return group.codes(column);
+  else return plus_128(load_quads(group.values + 2 * column));
+}
+
 // A decoded block's codes at width 4, as unsigned bytes in the first half of its lanes.
 template <class Block>
 inline void decode_quads(const Block& block, Decoded& __restrict out) {
   PACELINE_UNROLL
   for (int q = 0; q < kBlock / 4; ++q) {
     if constexpr (std::is_same_v<Block, Stored<Q8_0>>)
-      store_lanes(out.lanes[q], plus_128(load_quads(block.group(block.index).values + 2 * q)));
+      store_lanes(out.lanes[q], codes_of<4>(block.group(block.index), q));
     else if constexpr (Block::kOffset)
       store_lanes(out.lanes[q], quads(block.pair(2 * q), block.pair(2 * q + 1)));
     else

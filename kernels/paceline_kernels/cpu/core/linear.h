@@ -8,7 +8,8 @@ constexpr int kPanelSums = kBandRows * kLanes;
 // From this many rows, as in a prompt, it pays to decode weights once for the band, and to multiply
 // each activation by as many panels as the registers allow.
 constexpr int kManyRows = 24;
-constexpr int kQuadRows = 3;  // The same, for activations of 8 bits.
+// The same at width 4, below which only Q8_0 has a kernel: with fewer rows, decoding stalls the reads.
+constexpr int kQuadRows = 12;
 constexpr int kPanels = kTileVecs >= 18 ? 2 : 1;
 
 // The one way that a group's integer products join a row's sums, whichever kernel found them.
@@ -43,9 +44,11 @@ struct Band {
   const InputBlock* rounded;  // [blocks, stride], or null to use `x` whatever the weights are.
   int rows, inputs, stride;
   bool narrow;  // Whether `rounded` is at width 4.
+
+  bool shares_blocks() const { return rounded && rows >= (narrow ? kQuadRows : kManyRows); }
 };
 
-template <class Block>
+template <class Block, int Width = 2>
 struct QuantisedPanel {
   static constexpr int kRows = Block::kRows;
   const Word* words;
@@ -61,13 +64,14 @@ struct QuantisedPanel {
       const unsigned first = g * Block::kGroup;
       const InputBlock* inputs = band.rounded + size_t(first / kBlock) * band.stride + first_row;
       ahead.step();
-      Ints dots[Rows] = {};
+      Ints dots[Rows];
+      PACELINE_UNROLL
+      for (int r = 0; r < Rows; ++r) dots[r] = first_sums<Width, Block::kGroup, Block::kOffset>(inputs[r], 0);
 #pragma GCC unroll kUnrolledPairs
-      for (int pair = 0; pair < Block::kGroup / 2; ++pair) {
-        const Pairs column = group.codes(pair);
+      for (int c = 0; c < Block::kGroup / Width; ++c) {
+        const Pairs column = codes_of<Width>(group, c);
         PACELINE_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          dots[r] = dot_pairs(dots[r], column, inputs[r].values + first % kBlock + 2 * pair);
+        for (int r = 0; r < Rows; ++r) dots[r] = dot<Width>(dots[r], column, inputs[r], first % kBlock / Width + c);
       }
       PACELINE_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -251,6 +255,8 @@ inline void multiply(const Matrix& matrix, size_t panel, const Band& band, float
   const Span next{matrix.panel(panel + 1), int(matrix.panel_bytes)};
   if (is_integer(matrix.format) && !band.rounded)
     return multiply_tiles(FloatPanel<float>{expanded(matrix, panel, band.inputs)}, band, next, out);
+  if (matrix.format == Format::kQ8_0 && band.narrow)
+    return multiply_tiles(QuantisedPanel<Q8_0, kWidest>{static_cast<const Word*>(at)}, band, next, out);
   with_element(matrix.format, [&](auto element) {
     using Element = decltype(element);
     multiply_tiles(FloatPanel<Element>{static_cast<const Element*>(at)}, band, next, out);
@@ -278,10 +284,10 @@ inline void multiply_integers(const Matrix& matrix, size_t panel, const Band& ba
 
 // `out` is [count, kBandRows, 16].
 inline void multiply_panels(const Matrix& matrix, size_t panel, int count, const Band& band, float* out) {
-  const bool rounded = band.rounded && is_integer(matrix.format);
-  if (rounded && band.narrow) return multiply_integers<kPanels, kWidest>(matrix, panel, band, out);
-  if (rounded && band.rows >= kManyRows && count == kPanels)
+  if (band.shares_blocks() && count == kPanels && is_integer(matrix.format)) {
+    if (band.narrow) return multiply_integers<kPanels, kWidest>(matrix, panel, band, out);
     return multiply_integers<kPanels, 2>(matrix, panel, band, out);
+  }
   for (int c = 0; c < count; ++c) multiply(matrix, panel + c, band, out + c * kPanelSums);
 }
 
@@ -295,10 +301,11 @@ void take_rows(const Matrix& matrix, int inputs, const int64_t* rows, int count,
 
 // All the rows, normalised and, if any weights want that, rounded.
 inline Band prepare(const LinearCall& call) {
-  bool round = false, narrow = kWidest == 4 && call.bits == 8 && call.rows >= kQuadRows;
+  bool round = false, narrow = kWidest == 4 && call.bits == 8;
   for (int i = 0; i < call.count; ++i) {
     round |= call.bits < 32 && is_integer(call.weights[i].format);
-    narrow &= call.weights[i].outputs % (kPanels * kLanes) == 0;  // That kernel has no ragged form.
+    const bool whole_panels = call.weights[i].outputs % (kPanels * kLanes) == 0;
+    narrow &= call.weights[i].format == Format::kQ8_0 || (call.rows >= kQuadRows && whole_panels);
   }
   const float most = call.bits == 8 ? 127 : 32767;
   const int blocks = round ? call.inputs / kBlock : 0;
@@ -341,7 +348,7 @@ void linear(const LinearCall& call) {
   const Band all = prepare(call);
   const int bands = ceil_div(call.rows, kBandRows);
   // The outputs of one item of work.
-  const int span = (call.rows >= kManyRows || all.narrow ? kPanels : 1) * kLanes;
+  const int span = (call.rows >= kManyRows || all.shares_blocks() ? kPanels : 1) * kLanes;
   int spans = 0, outputs = 0;
   for (int i = 0; i < (call.gated() ? 1 : call.count); ++i)
     spans += ceil_div(call.weights[i].outputs, span), outputs += call.weights[i].outputs;
