@@ -86,7 +86,7 @@ def test_linear_on_blocks(isa, dtype, kind):
 @pytest.mark.parametrize("outputs", [64, 37])
 @pytest.mark.parametrize("kind", [each for each in KERNEL_TYPES if "FP8" not in each.upper()])
 def test_linear_on_8_bit_activations(isa, kind, outputs):
-    """Few rows, and ragged matrices, take the kernel for 16 bits."""
+    """Except in Q8_0, few rows and ragged matrices take the kernel for 16 bits."""
     weights, x = (
         [random_blocks(kind, outputs, 768), random_blocks("Q8_0", 32, 768)],
         random(110, 768),

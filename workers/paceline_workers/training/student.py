@@ -15,15 +15,15 @@ from paceline_workers.models.rope import rope_angles
 from paceline_workers.training.heads import HeadOutput, Vocabulary, matrix, trainable_head
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """Each block attends to the context and to itself, and spends nothing on the other blocks.
 
-    `hidden` is [blocks, rows, context], and minus infinity where a row may not look.
+    `mask` is [blocks, rows, context], and minus infinity where a row may not look.
     """
-    (blocks, rows, length), (_, heads, dim) = hidden.shape, keys.shape
+    (blocks, rows, length), (_, heads, dim) = mask.shape, keys.shape
     q = (queries * dim**-0.5).view(blocks, rows, heads, -1, dim)
     own_keys, own_values = (x[length:].view(blocks, rows, heads, dim) for x in (keys, values))
-    far = torch.einsum("brhgd,khd->hgbrk", q, keys[:length]) + hidden.to(values.dtype)
+    far = torch.einsum("brhgd,khd->hgbrk", q, keys[:length]) + mask.to(values.dtype)
     near = torch.einsum("brhgd,bkhd->hgbrk", q, own_keys)
     far, near = torch.cat([far, near], dim=-1).softmax(-1).split([length, rows], dim=-1)
     mixed = torch.einsum("hgbrk,khd->brhgd", far, values[:length])
@@ -57,8 +57,8 @@ class _Layer(nn.Module):
             "down_proj": matrix(inner, width, gain=0.05),
         })  # fmt: skip
 
-    def forward(self, x: Tensor, context: Tensor, angles: Tensor, hidden: Tensor) -> Tensor:
-        """`angles` cover the context's rows and then those of `x`. `hidden` is `_attend`'s."""
+    def forward(self, x: Tensor, context: Tensor, angles: Tensor, mask: Tensor) -> Tensor:
+        """`angles` cover the context's rows and then those of `x`. `mask` is `_attend`'s."""
         attention, mlp, heads = self.self_attn, self.mlp, (-1, self.head_dim)
         normed = self.input_layernorm(x)
         sources = torch.cat([context, normed])
@@ -66,7 +66,7 @@ class _Layer(nn.Module):
         keys = attention["k_norm"](attention["k_proj"](sources).float().unflatten(1, heads))
         values = attention["v_proj"](sources).unflatten(1, heads)
         queries, keys = rotate(queries, angles[len(context) :]), rotate(keys, angles)
-        x = torch.add(x, attention["o_proj"](_attend(queries, keys, values, hidden)))
+        x = torch.add(x, attention["o_proj"](_attend(queries, keys, values, mask)))
         normed = self.post_attention_layernorm(x)
         gated = functional.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed)
         return torch.add(x, mlp["down_proj"](gated))
@@ -132,13 +132,14 @@ class Student(nn.Module):
 
         positions = anchors[:, None] + torch.arange(rows, device=anchors.device)
         visible = (earlier < anchors[:, None, None]) & (positions[..., None] - earlier < window)
+        mask = visible.float().log()
         angles = self.angles[torch.cat([earlier, positions.flatten()])]
 
         tokens = previous.clone()
         tokens[:, 1:] = self.config.mask_token_id
         x = self.embedding[tokens.flatten()] * self.config.input_embedding_scale
         for layer in self.layers:
-            x = layer(x, context, angles, visible.float().log())
+            x = layer(x, context, angles, mask)
         hidden = self.norm(x).view(blocks, rows, -1)
         prediction: HeadOutput = self.correction(hidden, previous, self._words)
         return prediction
