@@ -1,13 +1,13 @@
 """The proxy's answers to probes, in front of a scripted application."""
 
 import asyncio
-from types import SimpleNamespace
 
 import httpx2
 import pytest
 from starlette.responses import Response
 
 from paceline.deployments import probes
+from tests.clock import simulate
 
 
 def statuses(*polled, draining=False, meanwhile=None):
@@ -31,13 +31,7 @@ def statuses(*polled, draining=False, meanwhile=None):
                 await meanwhile(http)
             return [(await http.get(path)).status_code for path in ("/live", "/health")]
 
-    return asyncio.run(probe())
-
-
-@pytest.fixture(autouse=True)
-def quickly(monkeypatch):
-    monkeypatch.setattr(probes, "POLL_SECONDS", 0)
-    monkeypatch.setattr(probes, "_ASK_ANOTHER_SECONDS", 0.05)
+    return simulate(probe(), probes)
 
 
 @pytest.mark.parametrize(
@@ -57,17 +51,16 @@ def test_the_last_answer_stands_while_the_ingress_is_busy(polled, expected):
 
 
 @pytest.mark.parametrize(("path", "expected"), [("/-/healthz", 503), ("/v1/models", 200)])
-def test_an_old_answer_stands_only_while_an_ingress_replies(monkeypatch, path, expected):
+def test_an_old_answer_stands_only_while_an_ingress_replies(path, expected):
     async def later(http):
-        monkeypatch.setattr(probes, "time", SimpleNamespace(monotonic=lambda: 1e12))
+        await asyncio.sleep(probes.PATIENCE_SECONDS)
         await http.get(path)
 
     assert statuses(200, meanwhile=later) == [expected] * 2
 
 
-def test_a_probe_overtakes_the_burst_that_it_came_behind(monkeypatch):
+def test_a_probe_overtakes_the_burst_that_it_came_behind():
     """Connections arrive one a turn of the loop, as they are accepted."""
-    monkeypatch.setattr(probes, "_GIVE_WAY_SECONDS", 600)
     answered = []
 
     async def burst():
@@ -81,7 +74,7 @@ def test_a_probe_overtakes_the_burst_that_it_came_behind(monkeypatch):
                 task.add_done_callback(lambda _, path=path: answered.append(path))
                 await asyncio.sleep(0)
 
-    asyncio.run(burst())
+    simulate(burst(), probes)
     assert answered == ["/live", *(f"/{number}" for number in range(30))]
 
 

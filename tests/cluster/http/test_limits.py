@@ -10,6 +10,7 @@ from paceline.errors import OverLimit
 from paceline.http import limits
 from paceline.http.keys import Key
 from paceline.router import ledger
+from tests.clock import simulate
 
 
 class Ingresses:
@@ -26,8 +27,7 @@ class Ingresses:
         return standings
 
     async def pause(self):
-        for _ in range(self.random.randrange(8)):
-            await asyncio.sleep(0)
+        await asyncio.sleep(self.random.randrange(8) / 1000)
 
     async def refusal(self, index):
         """None if it is admitted."""
@@ -38,19 +38,7 @@ class Ingresses:
 
 
 async def beats():
-    for _ in range(4):
-        await asyncio.sleep(2 * limits.HEARTBEAT_SECONDS)
-        for _ in range(20):
-            await asyncio.sleep(0)
-
-
-@pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(ledger, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(limits, "HEARTBEAT_SECONDS", 0.002)
-    monkeypatch.setattr(limits, "GRACE_SECONDS", 0)
-    return clock
+    await asyncio.sleep(2.5 * limits.HEARTBEAT_SECONDS)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -82,49 +70,48 @@ def test_racing_requests_never_pass_the_limit_and_leak_no_place(seed):
         refusals = [await cluster.refusal(number % 3) for number in range(5)]
         assert refusals == 4 * [None] + [("max_concurrent", 1)]
 
-    asyncio.run(main())
+    simulate(main(), ledger)
 
 
-def test_a_client_that_waits_for_each_reply_is_never_refused(monkeypatch):
+def test_a_client_that_waits_for_each_reply_is_never_refused():
     async def main():
         cluster = Ingresses(2, max_concurrent=1)
         for number in range(20):
             assert await cluster.refusal(number % 2) is None
-            asyncio.get_running_loop().call_later(0.001, cluster.all[number % 2].leave, cluster.key)
+            asyncio.get_running_loop().call_later(0.1, cluster.all[number % 2].leave, cluster.key)
 
-    monkeypatch.setattr(limits, "GRACE_SECONDS", 0.02)
-    asyncio.run(main())
+    simulate(main(), ledger)
 
 
-def test_what_is_overspent_is_paid_off_and_retry_after_says_when(clock):
+def test_what_is_overspent_is_paid_off_and_retry_after_says_when():
     async def main():
         cluster = Ingresses(3, tokens_per_minute=600)
         cluster.all[0].spend(cluster.key, 500)
         cluster.all[1].spend(cluster.key, 1300)
         await beats()
         assert [await cluster.refusal(each) for each in range(3)] == 3 * [
-            ("tokens_per_minute", 120)
+            ("tokens_per_minute", 118)
         ]
-        clock.now = 119
+        await asyncio.sleep(117)
         assert await cluster.refusal(2) == ("tokens_per_minute", 1)
-        clock.now = 120
+        await asyncio.sleep(1)
         assert await cluster.refusal(2) is None
         cluster.ring.named["a"] = Key(name="a", tokens_per_minute=300)
-        assert await cluster.refusal(0) == ("tokens_per_minute", 60)
+        assert await cluster.refusal(0) == ("tokens_per_minute", 59)
 
-    asyncio.run(main())
+    simulate(main(), ledger)
 
 
-def test_a_dead_ingress_s_places_come_free(clock):
+def test_a_dead_ingress_s_places_come_free():
     async def main():
         cluster = Ingresses(2, max_concurrent=1)
         assert await cluster.refusal(0) is None
         cluster.tasks[0].cancel()
         assert await cluster.refusal(1) == ("max_concurrent", 1)
-        clock.now = ledger.GONE_SECONDS
+        await asyncio.sleep(ledger.GONE_SECONDS)
         assert await cluster.refusal(1) is None
 
-    asyncio.run(main())
+    simulate(main(), ledger)
 
 
 def test_limits_hold_on_each_ingress_without_a_router_and_a_new_one_learns_the_old_sums():
@@ -140,6 +127,6 @@ def test_limits_hold_on_each_ingress_without_a_router_and_a_new_one_learns_the_o
         assert await cluster.refusal(1) == ("max_concurrent", 1)
         cluster.all[1].spend(cluster.key, 200)
         await beats()
-        assert await cluster.refusal(2) == ("tokens_per_minute", 10)
+        assert await cluster.refusal(2) == ("tokens_per_minute", 2)  # 10, less the 8 gone by.
 
-    asyncio.run(main())
+    simulate(main(), ledger)

@@ -14,6 +14,7 @@ from paceline.serving import failover, retries
 from paceline.serving.failover import Alive, EngineFailed, Superseded, with_failover
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Commit, Request, Sampling
+from tests.clock import simulate
 from tests.support import (
     ADAPTED,
     PROMPT,
@@ -55,11 +56,10 @@ def stream(*scripts, targets="1234"):
         commits = with_failover(Request("a", [1], 4), attempt, lambda: set(targets))
         return [token async for each in commits for token in tokens_of(each)]
 
-    return asyncio.run(read()), attempts
+    return simulate(read(), failover, retries), attempts
 
 
-def test_a_stream_resumes_after_a_death_a_hang_and_a_cut(monkeypatch):
-    monkeypatch.setattr(failover, "SILENCE_SECONDS", 0.2)
+def test_a_stream_resumes_after_a_death_a_hang_and_a_cut():
     assert stream("td", "th", "t", "t") == (
         [1, 2, 3, 4],
         [([], set()), ([1], {"1"}), ([1, 2], {"1", "2"}), ([1, 2, 3], {"1", "2", "3"})],
@@ -78,7 +78,7 @@ def test_a_resumed_request_keeps_its_adapter():
         )
         return [token async for each in commits for token in tokens_of(each)]
 
-    assert asyncio.run(read()) == ADAPTED["some"]
+    assert simulate(read(), failover, retries) == ADAPTED["some"]
 
 
 def test_a_request_that_kills_targets_is_given_up():
@@ -91,7 +91,7 @@ def test_a_request_that_kills_targets_is_given_up():
     [(["d"], "12"), (["tf"], "12"), (["td", "d"], "123"), (["d", "qd"], "123")],
 )
 def test_a_suspect_is_kept_from_the_last_target(monkeypatch, scripts, targets):
-    monkeypatch.setattr(failover, "OUTAGE_SECONDS", 0.3)
+    monkeypatch.setattr(failover, "OUTAGE_SECONDS", retries.RECOVERED_SECONDS / 2)
     with pytest.raises(Unavailable, match="no target took"):
         stream(*scripts, "tttt", targets=targets)
 
@@ -129,14 +129,13 @@ def test_a_bystander_is_not_given_up_with_the_request_that_broke_its_batch(names
     async def together():
         return dict(zip(names, await asyncio.gather(*map(outcome, names)), strict=True))
 
-    assert asyncio.run(together()) == {
+    assert simulate(together(), failover, retries) == {
         "poison": "3 targets were lost while running this request",
         "bystander": 1,
     }
 
 
-def test_targets_that_only_stalled_count_as_survivors_again(monkeypatch):
-    monkeypatch.setattr(retries, "RECOVERED_SECONDS", 0.2)
+def test_targets_that_only_stalled_count_as_survivors_again():
     assert stream("d", "d", "tttt", targets="12")[0] == [1, 2, 3, 4]
 
 

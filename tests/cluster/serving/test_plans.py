@@ -8,6 +8,7 @@ from paceline.router.router import Plans
 from paceline.serving.plans import PlanFollower
 from paceline_workers.requests import Commit, Plan, Request, Round
 from paceline_workers.target.costs import StepCosts
+from tests.clock import simulate
 from tests.support import PROMPT, target_engine
 
 
@@ -35,7 +36,7 @@ def test_loads_go_out_and_plans_come_back():
         assert "a" in (await loads.get()).request_stats
         task.cancel()
 
-    asyncio.run(asyncio.wait_for(story(), 30))
+    simulate(asyncio.wait_for(story(), 30))
 
 
 def test_a_request_starts_from_the_acceptance_of_its_own_adapter():
