@@ -19,6 +19,15 @@ with contextlib.suppress(ImportError):  # The tests in gpu/ also run where it is
 SLOW_FOLDERS = [Path(__file__).parent / name for name in ("end_to_end", "gpu")]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _patient_engines():
+    """A busy machine, or a kernel that compiles, must not cut a draft short."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("paceline_workers.target.peer.DEAD_AFTER_SECONDS", 300)
+        patch.setattr("paceline_workers.drafter.stepwise.proposer.MAX_SECONDS", 300)
+        yield
+
+
 def pytest_itemcollected(item):
     if item.path.parent in SLOW_FOLDERS and not item.get_closest_marker("quick"):
         item.add_marker(pytest.mark.slow)

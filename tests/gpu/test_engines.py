@@ -17,7 +17,6 @@ from paceline_workers.link.messages import Ask
 from paceline_workers.link.server import DraftServer
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Request, Sampling
-from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tests import support
@@ -28,11 +27,6 @@ from tests.workers.goldens import read
 
 CASES = sorted(folder.name for folder in (GOLDEN / "drafters").iterdir())
 FILES = [str(path.relative_to(TARGETS)) for path in sorted(TARGETS.glob("*/*.gguf"))]
-
-
-@pytest.fixture(autouse=True)
-def _time_to_compile(monkeypatch):
-    monkeypatch.setattr(peer, "DEAD_AFTER_SECONDS", 300)
 
 
 def drafter_of(case, on):

@@ -3,22 +3,14 @@
 import pytest
 
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.local import LocalLink
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Request, Sampling
-from paceline_workers.target import peer
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from tests.gpu.device import LONG_IF_INTERPRETED, ON_GPU, triton
 from tests.support import chain, finish, rounds_of, run, target_engine, tokens_of, tree
 from tests.workers.oracles import CASES, examine, load_case
-
-
-@pytest.fixture(autouse=True)
-def _time_to_compile(monkeypatch):
-    monkeypatch.setattr(peer, "DEAD_AFTER_SECONDS", 300)
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
 
 
 def long(*cases):

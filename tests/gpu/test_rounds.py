@@ -18,7 +18,7 @@ from paceline_workers.link.messages import Ask, DraftRequest, Update
 from paceline_workers.models.dflash import DFlashModel
 from paceline_workers.models.target import TargetModel
 from paceline_workers.requests import Plan, Request, Sampling
-from paceline_workers.target import device_verifier, peer
+from paceline_workers.target import device_verifier
 from paceline_workers.target.device_verifier import DeviceVerifier
 from paceline_workers.target.engine import TargetEngine
 from paceline_workers.target.features import Encoder
@@ -48,7 +48,6 @@ def events(monkeypatch):
 
     monkeypatch.setattr(Graphs, "add", noted_add)
     monkeypatch.setattr(Download, "result", noted_result)
-    monkeypatch.setattr(peer, "DEAD_AFTER_SECONDS", 300)
     return log
 
 

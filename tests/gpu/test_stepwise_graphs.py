@@ -4,15 +4,13 @@ import pytest
 
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.messages import Ask, DraftRequest, Update
 from tests.gpu.device import LONG_IF_INTERPRETED, triton
 from tests.support import TARGETS, stepwise_drafter
 
 
 @pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen35", marks=LONG_IF_INTERPRETED)])
-def test_graphs_draft_as_plain_passes_do(family, monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
+def test_graphs_draft_as_plain_passes_do(family):
     folder = TARGETS / family / "hf"
     target = open_target(str(folder))
     chain, tree = Ask(False, 2, 9, (), 0.8, 3), Ask(True, 3, 2, (), 0, 0)

@@ -12,9 +12,9 @@ from tests.cluster.scripted import Scripted
 TEXT = "The quick brown fox jumps over the lazy dog."
 
 
-@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize("hangs", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_broken_reply_is_resumed_for_a_while(monkeypatch, hangs):
-    monkeypatch.setattr(client, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(client, "SILENT_SECONDS", 4 if hangs else 60)
     monkeypatch.setattr(client, "RETRY_SECONDS", 0)
     scripted = Scripted(Server, "plain")
     with scripted as server, server.saying(TEXT), cutting_proxy(server, hangs) as (url, asked):

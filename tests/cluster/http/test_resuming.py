@@ -47,14 +47,14 @@ REQUESTS = {
 class Ingress:
     """Its target's text depends on the seed, and comes in other pieces each time."""
 
-    def __init__(self, pause=0.0, **settings):
+    def __init__(self, pauses=0, **settings):
         settings = {"chat_template": FAMILY.template} | settings
         settings = Settings(model=MODELS["tokens"], drafter="lookup", **settings)
         frontend = Frontend(resolve_models(settings), self._target)
         self.http = TestClient(
             create_app(frontend, None, settings, Teams(settings, None, None), None)
         )
-        self.tokenizer, self.pause, self.wrong_token = frontend.tokenizer, pause, None
+        self.tokenizer, self.pauses, self.wrong_token = frontend.tokenizer, pauses, None
         self._cuts = random.Random(0)
 
     async def _target(self, request, speculation):
@@ -67,7 +67,9 @@ class Ingress:
             tokens[self.wrong_token] += 1
         given, most = [Logprobs(-1.0, ())] * (len(request.prompt) - 1), 3
         while tokens:
-            await asyncio.sleep(self.pause)
+            await asyncio.sleep(0)
+            for _ in range(self.pauses):  # After a stall, one timer could fall due with any other.
+                await asyncio.sleep(0.001)
             cut = self._cuts.randint(1, most)
             some, tokens = tokens[:cut], tokens[cut:]
             scores = [Logprobs(-token / 1000, ()) for token in some]
@@ -152,7 +154,7 @@ def test_a_stream_resumes_after_any_event(first, second, name):
 def test_keep_alives_harm_neither_a_client_nor_a_resumed_stream(monkeypatch, name):
     for wait in ("KEEP_ALIVE_SECONDS", "ADMISSION_SECONDS"):
         monkeypatch.setattr(streaming, wait, 0.001)
-    slow, (route, body) = Ingress(pause=0.005), REQUESTS[name]
+    slow, (route, body) = Ingress(pauses=8), REQUESTS[name]
     whole = slow.post(route, body).text
     assert ":" in whole.split("\n")
     for last, start in cuts(whole)[:6]:
@@ -198,7 +200,7 @@ def test_other_text_is_an_error(monkeypatch, first, second, name):
         assert response.status_code == 409
         assert "came out differently" in response.json()["error"]["message"]
     monkeypatch.setattr(streaming, "ADMISSION_SECONDS", 0)
-    monkeypatch.setattr(second, "pause", 0.005)
+    monkeypatch.setattr(second, "pauses", 8)
     ((without_id, error),) = identified(second.post(route, body, last).text.split("\n"))
     assert without_id is None
     assert "came out differently" in str(error)

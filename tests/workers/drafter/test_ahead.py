@@ -8,7 +8,6 @@ from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.ahead import likeliest_verdicts
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.guesses import Guesses
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, Update
@@ -19,11 +18,6 @@ from tests.support import TARGETS, chain, rounds_of, run, stepwise_drafter, targ
 from tests.workers.drafter.test_stepwise import QWEN, TEXT, ask_all, count_rows
 
 CHAIN = Ask(False, 4, 99, (), 0, 0)
-
-
-@pytest.fixture(autouse=True)
-def _no_clock(monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
 
 
 def drafter(verdicts, family="qwen3/hf", sources=()):

@@ -7,18 +7,12 @@ import torch
 
 from paceline_kernels.reference import Backend
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Request, Sampling
 from tests.support import chain, finish, rounds_of, run, target_engine, tokens_of, tree
 from tests.workers.oracles import CASES, examine, load_case
 
 TEXT = [random.Random(at).randrange(256) for at in range(90)]
-
-
-@pytest.fixture(autouse=True)
-def _no_clock(monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
 
 
 @pytest.mark.parametrize("case", CASES)

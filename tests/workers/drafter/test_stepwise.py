@@ -14,7 +14,6 @@ from paceline_workers.checkpoints.drafters import Overrides, open_drafter
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.engine import DrafterEngine
 from paceline_workers.drafter.guesses import Guesses
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.drafter.tree import grow_tree
 from paceline_workers.errors import PacelineError
 from paceline_workers.link.client import SocketLink
@@ -47,11 +46,6 @@ FAMILIES = [
     "gemma4small/hf",
 ]
 TEXT = [random.Random(at).randrange(256) for at in range(75)]
-
-
-@pytest.fixture(autouse=True)
-def _no_clock(monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
 
 
 def count_rows(drafter):

@@ -6,7 +6,6 @@ import pytest
 
 from paceline_workers.checkpoints.targets import open_target
 from paceline_workers.drafter.engine import DrafterEngine
-from paceline_workers.drafter.stepwise import proposer
 from paceline_workers.link.local import LocalLink
 from paceline_workers.requests import Plan, Request, Sampling
 from tests.support import TARGETS, chain, rounds_of, run, stepwise_drafter, target_engine, tree
@@ -25,8 +24,7 @@ def load(case):
 
 
 @pytest.mark.parametrize("case", ["qwen3/hf", "qwen35/hf", "eagle3_yuhuili", "mtp"])
-def test_first_drafts_are_those_of_a_request_alone_and_nothing_leaks(case, monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_SECONDS", 1e6)
+def test_first_drafts_are_those_of_a_request_alone_and_nothing_leaks(case):
     (target, drafter, taps), rng = load(case), random.Random(0)
     link, slots = LocalLink(DrafterEngine(drafter)), len(drafter.contexts._free_state_slots)
     engine = target_engine(taps, 11, 4, 24, target=target, max_cached=11, snapshots=2)

@@ -130,7 +130,7 @@ def test_a_closed_link_frees_the_drafter(server):
     assert (server.engine.requests, server.is_connected("target")) == (1, True)
     link.close()
     deadline = time.monotonic() + 20
-    while server.engine.requests and time.monotonic() < deadline:
+    while (server.engine.requests or server.is_connected("target")) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert (server.engine.requests, server.is_connected("target")) == (0, False)
 
