@@ -59,6 +59,12 @@ class RequestStats:
     """The chance that the best draft after an accepted token is accepted too."""
     context: int = 0
 
+    @property
+    def trees(self) -> Array:
+        """At each price: the nodes of its draft, their expected tokens, and its depth."""
+        level = round(self.acceptance * _ACCEPTANCE_LEVELS)
+        return _trees(self.speculation.mode, self.speculation.budget, level)
+
 
 class Allocation(NamedTuple):
     """An average round."""
@@ -93,7 +99,7 @@ def allocate(costs: Costs, request_stats: Sequence[RequestStats]) -> Allocation:
     It tries every price of a row (the columns) with every number of drafting requests (the
     rows). Those that must draft go first, and then those that accept most.
     """
-    trees = np.array([_trees(each.speculation, _level(each)) for each in request_stats])
+    trees = np.array([each.trees for each in request_stats])
     forced = np.array([each.speculation.mode is not None for each in request_stats])
     costs = replace(costs, patient=True) if forced.any() else costs
     order = np.lexsort((-trees[:, 1, 0], ~forced))
@@ -151,18 +157,14 @@ def choose_plans(
     return [plan(index, each.speculation) for index, each in enumerate(request_stats)]
 
 
-def _level(stats: RequestStats) -> int:
-    return round(stats.acceptance * _ACCEPTANCE_LEVELS)
-
-
 @lru_cache(8192)
-def _trees(speculation: SpeculationOptions, level: int) -> Array:
-    """At each price: the nodes of a request's draft, their expected tokens, and its depth."""
-    acceptance, budget = level / _ACCEPTANCE_LEVELS, speculation.budget
-    if speculation.mode == "off" or budget == 0:
+def _trees(mode: Mode | None, budget: int | None, level: int) -> Array:
+    """Its key has no dataclass, which would be hashed and compared in Python."""
+    acceptance, speculation = level / _ACCEPTANCE_LEVELS, SpeculationOptions(mode, budget)
+    if mode == "off" or budget == 0:
         return np.zeros((3, len(_PRICES)))
     limit = budget if budget and speculation.fixed else min(budget or MAX_BUDGET, MAX_CHOSEN_BUDGET)
-    values = np.array(node_values(acceptance, speculation.mode != "chain", limit))
+    values = np.array(node_values(acceptance, mode != "chain", limit))
     nodes = (values[:, None] >= _PRICES).sum(axis=0).clip(limit if speculation.fixed else 1)
     spine = np.cumprod(np.full(limit, acceptance))
     depths = (spine[:, None] >= values[nodes - 1]).sum(axis=0).clip(1, nodes)
