@@ -27,6 +27,7 @@ _DOUBTFUL_ROUND = 1.5
 # The prices that are tried for a row. At the first, a request drafts one node.
 _PRICES = np.array([*np.geomspace(1, 0.015, 39), 0])
 _ACCEPTANCE_LEVELS = 200
+_PLAIN = Plan()
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,10 @@ def choose_plans(
     branches_pay = (_DOUBTFUL_ROUND * _RUNNER_UP * misses[:, 0] > prices[:, 1]).tolist()
 
     def plan(index: int, speculation: SpeculationOptions) -> Plan:
-        if speculation.mode or not counts[index]:
+        if speculation.mode:
             return speculation.constrain(Plan(budget=counts[index]))
+        if not counts[index]:
+            return _PLAIN
         budget = min(budgets[index], speculation.budget or MAX_CHOSEN_BUDGET)
         mode: Mode = "tree" if budget > 1 and branches_pay[index] else "chain"
         asked = tuple(prices[index, :budget].tolist())

@@ -23,6 +23,7 @@ Role = Literal["target", "drafter", "ingress", "router"]
 HEARTBEAT_SECONDS = 1.0
 _REPORTS_A_SECOND = 500
 _CENSUS_SECONDS = 0.25
+_MANY_REQUESTS = 32  # One more changes little, so a newcomer takes the plan of the most alike.
 _SUSPECT_AFTER_SECONDS, _GONE_AFTER_SECONDS = 3.0, 5.0
 
 
@@ -83,17 +84,26 @@ def plan_load(load: Load, sharers: float = 1.0) -> Plans:
     costs = replace(load.costs, sharers=sharers)
     running = dict(islice(load.request_stats.items(), load.max_num_seqs))
     request_stats = list(running.values())
-    joined = [
-        *request_stats[: load.max_num_seqs - 1],
-        RequestStats(SpeculationOptions(), load.acceptance),
-    ]
-    foreseen = allocate(costs, joined)
-    [newcomer] = choose_plans(costs, joined[-1:], foreseen._replace(counts=foreseen.counts[-1:]))
     if not running:
-        return Plans({}, newcomer)
+        return Plans({}, _newcomer(costs, [], load.acceptance))
     allocation = allocate(costs, request_stats)
     plans = choose_plans(costs, request_stats, allocation)
+    alike = [
+        (abs(each.acceptance - load.acceptance), index)
+        for index, each in enumerate(request_stats)
+        if each.speculation.mode is None and each.speculation.budget is None
+    ]
+    if len(alike) > _MANY_REQUESTS:
+        newcomer = plans[min(alike)[1]]
+    else:
+        newcomer = _newcomer(costs, request_stats[: load.max_num_seqs - 1], load.acceptance)
     return Plans(dict(zip(running, plans, strict=True)), newcomer, allocation.overlap)
+
+
+def _newcomer(costs: Costs, others: Sequence[RequestStats], acceptance: float) -> Plan:
+    arrival = RequestStats(SpeculationOptions(), acceptance)
+    foreseen = allocate(costs, [*others, arrival])
+    return choose_plans(costs, [arrival], foreseen._replace(counts=foreseen.counts[-1:]))[0]
 
 
 class _Census(NamedTuple):

@@ -231,6 +231,17 @@ def test_the_allocation_is_near_the_best_of_all(percents, draft, draft_pass):
     assert chosen.rate >= 0.97 * max(rate_of(costs, request_stats, counts) for counts in every)
 
 
+@pytest.mark.parametrize("requests", [36, 48, 64, 100])
+def test_a_newcomer_to_a_large_batch_gets_nearly_the_plan_that_a_search_would(requests):
+    stats = [RequestStats(SpeculationOptions("chain", 1), 0.8)]
+    stats += [RequestStats(SpeculationOptions(), 0.31 + n % 12 / 20) for n in range(requests)]
+    plans = plan_load(Load(GPU, {str(n): each for n, each in enumerate(stats)}, 64, 0.8))
+    searched = choose_plans(GPU, [*stats[:63], RequestStats(SpeculationOptions(), 0.8)])[-1]
+    assert plans.newcomer.expected == pytest.approx(searched.expected, abs=1)
+    assert plans.newcomer.expected > 1
+    assert list(plans.by_request.values()) == choose_plans(GPU, stats[:64])
+
+
 def test_drafting_is_found_beyond_a_dip():
     """The first node of each request does not repay its draft, and the later ones do."""
     request_stats = [RequestStats(SpeculationOptions(), 0.95)] * 4
