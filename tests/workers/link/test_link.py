@@ -9,12 +9,13 @@ import msgpack
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies
+from pydantic import TypeAdapter
 
 from paceline_workers.link.client import SocketLink
 from paceline_workers.link.local import LocalLink
 from paceline_workers.link.messages import Ask, Draft, DraftReply, DraftRequest, Update
 from paceline_workers.link.server import DraftServer
-from paceline_workers.link.wire import encode
+from paceline_workers.link.wire import Frame, decode, encode
 from paceline_workers.requests import Plan, Request
 from paceline_workers.target import peer
 from tests.support import (
@@ -165,6 +166,27 @@ VALID = DraftRequest(
     [Update("a", [1, 2], 1, Ask(True, 3, 9, (0.1,), 0.5, 7), 0, "")],
     torch.zeros(1, 192),
 )
+ROWS = msgpack.ExtType(2, b"\1")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        VALID._replace(features=None, released=ROWS),
+        VALID._replace(features=None, updates=[Update("a", ROWS, 0, None)]),
+        VALID._replace(features=None, released=[0] * 1000),
+        VALID._replace(features=[1, 2]),
+        VALID._replace(features=msgpack.ExtType(3, b"\1")),
+        dict.fromkeys(map(str, range(1000))),
+    ],
+)
+def test_a_misplaced_tensor_or_many_wrong_values_are_refused_in_few_words(message):
+    arrived = Frame(msgpack.packb(message), torch.ones(1000, dtype=torch.uint8))
+    with pytest.raises(ValueError, match=r"validation error|wrong values") as refusal:
+        decode(TypeAdapter(DraftRequest), arrived)
+    assert len(repr(refusal.value)) < 1000
+
+
 _scalars = strategies.one_of(
     strategies.none(),
     strategies.booleans(),

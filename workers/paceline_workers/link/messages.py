@@ -3,9 +3,9 @@
 from typing import NamedTuple, Protocol
 
 from pydantic import InstanceOf
-from torch import Tensor
 
 from paceline_workers.link.futures import FutureTokens
+from paceline_workers.link.wire import Rows
 
 
 class Draft(NamedTuple):
@@ -64,7 +64,7 @@ class DraftRequest(NamedTuple):
     released: list[str]
     """Requests to forget, before the updates are applied."""
     updates: list[Update]
-    features: InstanceOf[Tensor] | None = None
+    features: Rows | None = None
     """Each update's rows in turn. Bytes are rows of Q8_0."""
     futures: InstanceOf[FutureTokens] | None = None
     """Over a local link: where a chain's tokens may be left."""

@@ -9,15 +9,16 @@ import ssl
 import struct
 from collections import deque
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgpack
 import torch
-from pydantic import TypeAdapter
+from pydantic import PlainValidator, TypeAdapter, ValidationError, ValidationInfo
 from torch import Tensor
 
 MAX_FRAME_BYTES = 64 * 2**20
 _READ_BYTES = 2**16
+_MAX_NAMED_ERRORS = 10
 _LENGTHS = struct.Struct(">II")
 _TENSOR_TYPES = (torch.float32, torch.bfloat16, torch.uint8)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -30,18 +31,28 @@ class Frame(NamedTuple):
     payload: Tensor | None
 
 
+def _rows(described: object, info: ValidationInfo) -> Tensor:
+    if not isinstance(described, msgpack.ExtType) or described.code >= len(_TENSOR_TYPES):
+        raise ValueError("not a tensor of a known type")
+    dtype, width = _TENSOR_TYPES[described.code], int.from_bytes(described.data)
+    payload: Tensor | None = info.context
+    if payload is None or not width or len(payload) % (width * dtype.itemsize):
+        raise ValueError("a tensor is not whole rows")
+    return payload.view(dtype).view(-1, width)
+
+
+Rows = Annotated[Tensor, PlainValidator(_rows)]
+"""Only such a field is given a frame's bytes. A list would go through them a row at a time."""
+
+
 def decode(kind: TypeAdapter[T], frame: Frame) -> T:
     """Raises ValueError for anything but a message of this kind."""
-
-    def tensor(code: int, data: bytes) -> Tensor:
-        width, payload = int.from_bytes(data), frame.payload
-        if payload is None or not 0 <= code < len(_TENSOR_TYPES):
-            raise ValueError("a tensor has no bytes, or no known type")
-        if not width or len(payload) % (width * _TENSOR_TYPES[code].itemsize):
-            raise ValueError("a tensor is not whole rows")
-        return payload.view(_TENSOR_TYPES[code]).view(-1, width)
-
-    return kind.validate_python(msgpack.unpackb(frame.message, ext_hook=tensor))
+    try:
+        return kind.validate_python(msgpack.unpackb(frame.message), context=frame.payload)
+    except ValidationError as error:
+        if error.error_count() > _MAX_NAMED_ERRORS:
+            raise ValueError(f"a message has {error.error_count()} wrong values") from None
+        raise
 
 
 def encode(message: object) -> list[memoryview]:
