@@ -33,9 +33,9 @@ def test_the_placement_and_the_context_are_chosen_to_fit(tmp_path, entries, draf
             length = cluster.http.get("/v1/models").json()["data"][0]["max_model_len"]
             assert 1024 < length < 2**20
             eventually(lambda: f"max_model_len is {length}, the" in cluster.log.read_text())
-            tree = {"mode": "tree", "budget": 3}
+            body = {"temperature": 0, "speculation": {"mode": "tree", "budget": 3}}
             served, refused = (
-                cluster.http.post("/v1/completions", json={"prompt": prompt, "speculation": tree})
+                cluster.http.post("/v1/completions", json=body | {"prompt": prompt})
                 for prompt in (PROMPT, [1] * length)
             )
             assert served.json()["speculation"]["drafted"] > 0

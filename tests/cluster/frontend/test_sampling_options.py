@@ -237,7 +237,7 @@ def test_a_prediction_that_the_model_has_no_token_for_is_refused(serve, tmp_path
         body = {"prompt": PROMPT, "prediction": {"type": "content", "content": "<image>"}}
         reply = server.http.post("/v1/completions", json=body | {"speculation": {"mode": "chain"}})
         assert "prediction: token id 272 is outside" in reply.json()["error"]["message"]
-        body = {"prompt": PROMPT, "speculation": {"mode": "chain", "budget": 3}}
+        body = {"prompt": PROMPT, "temperature": 0, "speculation": {"mode": "chain", "budget": 3}}
         assert server.http.post("/v1/completions", json=body).json()["speculation"]["drafted"]
 
 

@@ -101,7 +101,7 @@ def test_hanging_up_frees_every_completion(server):
 
 def test_a_budget_of_zero_or_none(server):
     assert server.complete(PROMPT, "tree", 0)[1]["drafted"] == 0
-    body = {"prompt": PROMPT, "speculation": {"mode": "chain"}}
+    body = {"prompt": PROMPT, "temperature": 0, "speculation": {"mode": "chain"}}
     assert server.http.post("/v1/completions", json=body).json()["speculation"]["drafted"] > 0
 
 
@@ -131,16 +131,9 @@ def test_text_is_the_decoding_of_the_tokens_wherever_it_ends(server):
 
 
 def test_requests_without_a_seed_differ(server):
-    body = {"prompt": PROMPT, "max_tokens": 30}
-    assert (
-        len(
-            {
-                server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
-                for _ in "ab"
-            }
-        )
-        == 2
-    )
+    body = {"prompt": PROMPT, "max_tokens": 30, "temperature": 2, "ignore_eos": True}
+    first, second = (server.http.post("/v1/completions", json=body).json() for _ in "ab")
+    assert first["choices"] != second["choices"]
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):

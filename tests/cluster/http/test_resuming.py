@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 from paceline.config import Settings
 from paceline.frontend.frontend import Frontend
 from paceline.frontend.preflight import resolve_models
-from paceline.http import resuming, streaming
+from paceline.http import streaming
 from paceline.http.api import create_app
 from paceline.http.teams import Teams
 from paceline_workers.requests import Commit, Logprobs
@@ -79,11 +79,6 @@ class Ingress:
     def post(self, route, body, last=None):
         headers = {"Last-Event-ID": last} if last else {}
         return self.http.post(f"/v1/{route}", json={"stream": True} | body, headers=headers)
-
-
-@pytest.fixture(autouse=True)
-def repeatable_seeds(monkeypatch):
-    monkeypatch.setattr(resuming.secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture(scope="module")

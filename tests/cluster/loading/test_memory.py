@@ -88,8 +88,9 @@ def test_a_target_keeps_to_its_own_context_whatever_the_front_end_allows():
     with Server(model=TINY, drafter="none", dtype="float32", max_model_len=32) as server:
         server.frontend.set_length(64)
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        body = {"max_tokens": 20, "ignore_eos": True}
         cut, refused = (
-            server.http.post("/v1/completions", json={"prompt": [1] * count, "max_tokens": 20})
+            server.http.post("/v1/completions", json=body | {"prompt": [1] * count})
             for count in (30, 32)
         )
     assert cut.json()["usage"]["total_tokens"] == 32

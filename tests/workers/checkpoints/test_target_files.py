@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings, strategies
+from hypothesis import given, settings, strategies
 from safetensors.torch import load_file
 
 from paceline_kernels.formats import WEIGHT_FORMATS
@@ -103,7 +103,7 @@ def test_a_missing_shard(tmp_path):
         open_target(str(folder))
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=150)
 @given(
     place=strategies.integers(0, 2000) | strategies.integers(7000, 14000),
     byte=strategies.integers(0, 255),

@@ -8,7 +8,7 @@ import time
 import msgpack
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings, strategies
+from hypothesis import given, settings, strategies
 from pydantic import TypeAdapter
 
 from paceline_workers.link.client import SocketLink
@@ -217,7 +217,7 @@ def corrupted(draw):
     return bytes(data[: draw(strategies.none() | strategies.integers(0, len(data)))])
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=300)
 @given(
     strategies.binary(max_size=40)
     | corrupted()
