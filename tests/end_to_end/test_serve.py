@@ -40,7 +40,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def chat(cluster, mode, max_tokens, after_first=lambda: None):
+def chat(cluster, mode, max_tokens, once_begun=lambda: None):
     """Stream a story with the real client. Returns its text and its account of speculation."""
     with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0) as client:
         stream = client.chat.completions.create(
@@ -51,11 +51,18 @@ def chat(cluster, mode, max_tokens, after_first=lambda: None):
             stream=True,
             extra_body={"speculation": {"mode": mode, "budget": 7}, "ignore_eos": True},
         )
-        chunks = [next(stream), next(stream)]
-        after_first()
+        chunks = [next(stream) for _ in range(4)]  # The first token comes before any draft.
+        once_begun()
         chunks += stream
     assert chunks[-1].choices[0].finish_reason == "length"
     return "".join(chunk.choices[0].delta.content for chunk in chunks), chunks[-1].speculation
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture(scope="module")
@@ -124,8 +131,7 @@ def test_sigterm_finishes_the_stream_and_leaves_no_process(cluster, plain):
     terminate = partial(os.killpg, cluster.process.pid, signal.SIGTERM)
     assert chat(cluster, "tree", 200, terminate)[0] == plain
     assert cluster.process.wait(timeout=60) == 0
-    alive = psutil.wait_procs(processes[1:], timeout=5)[1]
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    eventually(lambda: all(map(has_ended, processes)))
 
 
 @pytest.mark.parametrize("victim", ["launcher", pytest.param("ray", marks=pytest.mark.long)])
@@ -144,8 +150,7 @@ with launch._private_environment(), launch._private_ray():
         (launcher if victim == "launcher" else control).kill()
         assert launcher.wait(timeout=30)
     eventually(lambda: not folder.exists())
-    alive = psutil.wait_procs(processes, timeout=3)[1]
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    eventually(lambda: all(map(has_ended, processes)))
 
 
 def test_serve_run_with_colocated_engines(tmp_path):
