@@ -21,6 +21,13 @@ def free_port():
     raise OSError("no free port")
 
 
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Cluster(Measured):
     def __init__(self, log, command, port, environment=None, **popen):
         self.log, self.url = log, f"http://127.0.0.1:{port}"

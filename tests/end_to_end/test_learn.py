@@ -5,13 +5,12 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from paceline.config import Settings
 from paceline.deployments.serve_config import serve_config
 from tests.cluster.harness import eventually
-from tests.end_to_end.cluster import Cluster
+from tests.end_to_end.cluster import Cluster, has_ended
 from tests.end_to_end.nodes import private_environment
 from tests.end_to_end.test_deploy import Head
 from tests.support import PROMPT, TINY
@@ -68,9 +67,7 @@ def test_a_drafter_is_learned_swapped_in_under_requests_and_kept(tmp_path, how):
         assert {os.sched_getscheduler(each.pid) for each in running} == {os.SCHED_IDLE}
         assert {os.getsid(each.pid) for each in running} == {os.getsid(running[0].ppid())}
         running[0].parent().send_signal(signal.SIGKILL)
-        eventually(
-            lambda: not running[0].is_running() or running[0].status() == psutil.STATUS_ZOMBIE
-        )
+        eventually(lambda: has_ended(running[0]))
 
     with serving(tmp_path, how) as cluster:
         eventually(lambda: probe(cluster) < before / 1.15)

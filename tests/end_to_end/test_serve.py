@@ -17,7 +17,7 @@ import pytest
 from paceline.deployments.loopback import private_ray_environment
 from tests.cluster.fan_out import FAN_OUTS, check_fan_outs
 from tests.cluster.harness import eventually
-from tests.end_to_end.cluster import Cluster, free_port
+from tests.end_to_end.cluster import Cluster, free_port, has_ended
 from tests.end_to_end.probing import check_probes_skip_the_ingress
 from tests.support import DSPARK, GREEDY, PROMPT, SMOL, TINY
 
@@ -56,13 +56,6 @@ def chat(cluster, mode, max_tokens, once_begun=lambda: None):
         chunks += stream
     assert chunks[-1].choices[0].finish_reason == "length"
     return "".join(chunk.choices[0].delta.content for chunk in chunks), chunks[-1].speculation
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")
